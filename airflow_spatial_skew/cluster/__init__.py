@@ -1,0 +1,1 @@
+"""Spark: its settings, and Arrow tables moving through its tasks."""

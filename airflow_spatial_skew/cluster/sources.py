@@ -1,0 +1,125 @@
+"""An input whose rows tasks get as Arrow chunks, from Parquet files or through Spark."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyspark import RDD, SparkContext, TaskContext
+
+from airflow_spatial_skew.tables.arrow import is_bytes, is_text
+from airflow_spatial_skew.tables.splits import Chunk, Split, SplitReader, deal_evenly, deal_whole
+
+T = TypeVar("T")
+Floats = NDArray[np.float64]
+Work = Callable[[Iterator[Chunk]], Iterable[T]]
+Summarise = Callable[[Chunk, Floats], T]
+"""Gets sampled rows, and how many rows each of them stands for."""
+
+TASK_BYTES = 128 << 20
+
+
+class Census(NamedTuple):
+    """Exact figures for a part of an input."""
+
+    rows: int
+    longest: int
+    """The most bytes in the column that the sample is weighed by."""
+
+
+class Source(ABC):
+    label: str
+    schema: pa.Schema
+    reader: str
+
+    @abstractmethod
+    def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> "RDD[T]":
+        """Run `work` over all rows. Given the cost of each part, the `tasks` get equal work; else that is a hint."""
+
+    @abstractmethod
+    def sample(
+        self, columns: Sequence[str], size: int, seed: int, summarise: Summarise[T], tasks: int
+    ) -> "RDD[T | Census]":
+        """About `size` seeded rows. A long value in the first column is likelier to be drawn, so giants show up."""
+
+    @abstractmethod
+    def row_bytes(self, columns: Sequence[str]) -> float:
+        """An estimate of these columns' size in memory."""
+
+    def knowing(self, rows: int) -> "Source | None":
+        """The same source, if it would sample better for knowing its row count."""
+        return None
+
+    def with_stable_order(self, columns: Sequence[str]) -> "Source":
+        """The same rows, at positions that a retried task repeats."""
+        return self
+
+
+def task_number() -> int:
+    context = TaskContext.get()
+    return context.partitionId() if context else 0
+
+
+def chances(base: Any, length: Any, mean_length: float) -> Any:
+    """Half of a sample is drawn by row, and half by byte. This serves NumPy arrays and Spark columns."""
+    return base if base >= 1 else (length / max(mean_length, 1) + 1) * (base / 2)
+
+
+@dataclass(frozen=True)
+class FileSource(Source):
+    context: SparkContext
+    label: str
+    files: SplitReader
+    splits: Sequence[Split]
+    known_rows: int | None = None
+    reader = "direct"
+
+    @property
+    def schema(self) -> pa.Schema:  # type: ignore[override]
+        return self.files.schema
+
+    def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> "RDD[T]":
+        if costs is None:
+            hands = deal_whole(self.splits, tasks)
+        else:
+            hands = deal_evenly(self.splits, np.pad(costs, (0, len(self.splits) - len(costs))), tasks)
+        files = self.files
+
+        def run(hand: list[Split]) -> Iterable[T]:
+            return work(chunk for split in hand for chunk in files.read(split, columns))
+
+        return self.context.parallelize(hands, len(hands)).flatMap(run)
+
+    def sample(
+        self, columns: Sequence[str], size: int, seed: int, summarise: Summarise[T], tasks: int
+    ) -> "RDD[T | Census]":
+        base = size / max(self.known_rows or sum(split.rows for split in self.splits), 1)
+
+        def draw(chunks: Iterator[Chunk]) -> Iterator[T | Census]:
+            for chunk in chunks:
+                first, lengths = chunk.table.column(0), np.ones(chunk.table.num_rows)
+                if is_bytes(first.type) or is_text(first.type):
+                    lengths = pc.binary_length(first).fill_null(0).to_numpy()
+                odds = np.broadcast_to(chances(base, lengths, lengths.mean()), len(lengths))
+                lots = np.random.default_rng([seed, chunk.part, chunk.positions[0]]).random(len(lengths))
+                drawn = np.flatnonzero(lots < odds)
+                yield Census(len(lengths), int(lengths.max()))
+                if drawn.size:
+                    yield summarise(chunk.take(drawn), 1 / np.minimum(odds[drawn], 1))
+
+        volume = sum(split.size for split in self.splits)
+        return self.map(columns, draw, max(min(tasks, volume >> 22), volume // (4 * TASK_BYTES), 1))
+
+    def row_bytes(self, columns: Sequence[str]) -> float:
+        if not columns or not self.splits:
+            return 0
+        head = next(replace(self.files, where=None).read(max(self.splits, key=lambda s: s.size), columns, 1024), None)
+        return float(head.table.nbytes / head.table.num_rows) if head else 0
+
+    def knowing(self, rows: int) -> "Source | None":
+        selective = self.known_rows is None and 0 < rows < sum(split.rows for split in self.splits) / 4
+        return replace(self, known_rows=rows) if selective else None

@@ -1,0 +1,1 @@
+"""Shapes as arrays: decoding, indexing and exact tests."""

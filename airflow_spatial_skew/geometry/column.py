@@ -1,0 +1,71 @@
+"""Where a table keeps its geometry, and in which encoding."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from airflow_spatial_skew.model.errors import BadInput, find_column
+from airflow_spatial_skew.tables.arrow import is_bytes, is_text
+
+_TEXT_NAME = re.compile(r"(^|[\W_])(wkt|wkb|ewkt|ewkb|geom|geometry|geography|shape)$|^geom[\W_]?wk[tb]$", re.I)
+_X_NAME = re.compile(r"(.*?(?:^|[\W_]))(lon|lng|long|longitude|x)((?:[\W_].*)?)", re.I)
+_Y_FOR_X = {"lon": "lat", "lng": "lat", "long": "lat", "longitude": "latitude", "x": "y"}
+
+
+@dataclass(frozen=True)
+class GeometryColumn:
+    owner: str
+    """The table, for messages."""
+    columns: tuple[str, ...]
+    """One column of WKB or WKT, or x and y."""
+    is_wkb: bool
+    crs: str = ""
+
+    @property
+    def name(self) -> str:
+        return ",".join(self.columns)
+
+    @classmethod
+    def find(
+        cls, owner: str, schema: pa.Schema, wanted: str | None, declared: Mapping[str, str], option: str = "geometry"
+    ) -> "GeometryColumn":
+        """The column that `wanted` names, or else the only candidate. `declared` maps known columns to their CRS."""
+        if wanted is None:
+            found = list(declared) or candidates(schema)
+            if len(found) != 1:
+                have = f"could have its geometry in {' or '.join(map(repr, found))}" if found else "shows no geometry"
+                raise BadInput(
+                    f"{owner} {have}. Set {option} to a WKB or WKT column, or to an x,y pair. "
+                    f"Its columns are: {', '.join(schema.names)}."
+                )
+            wanted = found[0]
+        parts = [wanted] if wanted in schema.names else [part.strip() for part in wanted.split(",")]
+        columns = tuple(find_column(part, schema.names, owner) for part in parts)
+        kinds = [schema.field(name).type for name in columns]
+        is_pair = len(kinds) == 2 and all(map(_is_number, kinds))
+        if not is_pair and not (len(kinds) == 1 and (is_bytes(kinds[0]) or is_text(kinds[0]))):
+            raise BadInput(
+                f"{owner} cannot have its geometry in {wanted!r}, of type {' and '.join(map(str, kinds))}. "
+                f"Set {option} to one binary or text column, or to two number columns as x,y."
+            )
+        return cls(owner, columns, is_bytes(kinds[0]), declared.get(columns[0], ""))
+
+
+def candidates(schema: pa.Schema) -> list[str]:
+    found = [f.name for f in schema if is_bytes(f.type) or (is_text(f.type) and _TEXT_NAME.search(f.name))]
+    numbers = [field.name for field in schema if _is_number(field.type)]
+    return found + [f"{x},{y}" for x, y in coordinate_pairs(numbers)]
+
+
+def coordinate_pairs(names: list[str]) -> list[tuple[str, str]]:
+    """Names such as lon and lat, or pickup_x and pickup_y."""
+    lowered = {name.lower(): name for name in names}
+    matches = ((name, _X_NAME.fullmatch(name.lower())) for name in names)
+    pairs = ((x, lowered.get(f"{match[1]}{_Y_FOR_X[match[2]]}{match[3]}")) for x, match in matches if match)
+    return [(x, y) for x, y in pairs if y]
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind))

@@ -1,0 +1,62 @@
+"""Any geometry column as WKB."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import shapely
+
+from airflow_spatial_skew.geometry.column import GeometryColumn
+from airflow_spatial_skew.geometry.shapes import Unreadable
+from airflow_spatial_skew.model.errors import BadInput
+from airflow_spatial_skew.tables.arrow import whole
+
+_POINT = np.dtype([("order", "u1"), ("type", "<u4"), ("x", "<f8"), ("y", "<f8")])
+
+
+def to_wkb(table: pa.Table, geometry: GeometryColumn) -> pa.Array:
+    columns = [whole(table[name]) for name in geometry.columns]
+    if geometry.is_wkb:
+        return columns[0]
+    return _from_text(columns[0]) if len(columns) == 1 else _from_coordinates(*columns)
+
+
+def _from_coordinates(x: pa.Array, y: pa.Array) -> pa.Array:
+    points = np.ones(len(x), _POINT)
+    for axis, values in (("x", x), ("y", y)):
+        # Through text, a decimal becomes the double nearest to it. Arrow's direct cast can miss by one bit.
+        values = values.cast(pa.string()) if pa.types.is_decimal(values.type) else values
+        points[axis] = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return pa.Array.from_buffers(pa.binary(_POINT.itemsize), len(x), [None, pa.py_buffer(points)]).cast(pa.binary())
+
+
+def _from_text(text: pa.Array) -> pa.Array:
+    """WKT, PostGIS's EWKT, or WKB in hexadecimal."""
+    srids = pc.struct_field(pc.extract_regex(text, r"(?i)^\s*SRID=(?P<srid>\d{1,9});"), "srid")
+    text = pc.replace_substring_regex(text, r"(?i)^\s*(SRID=\d{1,9};)?", "", max_replacements=1)
+    values = text.to_numpy(zero_copy_only=False)
+    is_hex = np.asarray(pc.starts_with(text, "0").fill_null(False))
+    objects = np.empty(len(values), object)
+    with np.errstate(invalid="ignore"):
+        objects[is_hex] = shapely.from_wkb(values[is_hex], on_invalid="ignore")
+        objects[~is_hex] = shapely.from_wkt(values[~is_hex], on_invalid="ignore")
+    if (broken := np.flatnonzero(shapely.is_missing(objects) & np.asarray(text.is_valid()))).size:
+        raise Unreadable(int(broken[0]), f"is not WKT (it starts with {values[broken[0]][:24]!r})")
+    if (stated := np.flatnonzero(np.asarray(srids.is_valid()))).size:
+        objects[stated] = shapely.set_srid(objects[stated], srids.take(stated).cast(pa.int32()).to_numpy())
+    return pa.array(shapely.to_wkb(objects, output_dimension=2, include_srid=True), pa.binary())
+
+
+@contextmanager
+def naming_rows(geometry: GeometryColumn | None, describe: Callable[[int], str]) -> Iterator[None]:
+    """Turn an unreadable value into an error that names its table, column and row."""
+    try:
+        yield
+    except Unreadable as error:
+        assert geometry is not None
+        raise BadInput(
+            f"In {geometry.owner}, column {geometry.name!r} {error.fault} in {describe(error.row)}. "
+            "Correct that value, or filter the row out."
+        ) from None

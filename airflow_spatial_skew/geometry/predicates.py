@@ -1,0 +1,110 @@
+"""The exact test of a pair: the sieve where it is certain, and GEOS elsewhere."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import shapely
+
+from airflow_spatial_skew.geometry.compiled import Flags, Floats, Ints
+from airflow_spatial_skew.geometry.shapes import AREA, POINT, Shapes, Unreadable
+from airflow_spatial_skew.geometry.sieve import APART, MEET, UNSURE, Edges, sift
+
+EARTH_RADIUS_METERS = 6_371_008.8
+_SLACK = 1e-9
+_CONVERSE = {"contains": "within", "within": "contains", "covers": "covered_by", "covered_by": "covers"}
+_TRUE_WHEN_THEY_MEET = {  # by the kinds of the left and the right shape
+    (POINT, POINT): ("contains", "within", "covers", "covered_by", "equals"),
+    (POINT, AREA): ("within", "covered_by"),
+    (AREA, POINT): ("contains", "covers"),
+}
+
+
+class Testable(Shapes):
+    @cached_property
+    def edges(self) -> Edges:
+        return Edges.of(self)
+
+
+@dataclass(frozen=True)
+class Relation:
+    predicate: str
+    distance: float = 0
+    in_meters: bool = False
+
+    def read(self, wkb: pa.Array | pa.ChunkedArray) -> Testable:
+        shapes = Testable(wkb)
+        if self.in_meters:
+            if (others := np.flatnonzero(shapes.kinds > POINT)).size:
+                fault = "is not a point (meters are exact only between points; else project and use distance_unit='crs')"
+                raise Unreadable(int(others[0]), fault)
+            if (beyond := np.flatnonzero((abs(shapes.boxes[:, :2]) > (360, 90)).any(axis=1))).size:
+                raise Unreadable(int(beyond[0]), "is not a longitude and latitude, which meters need,")
+        return shapes
+
+    def boxes(self, shapes: Shapes, is_right: bool) -> Floats:
+        """Boxes that overlap for every matching pair. The right side's are grown by the distance."""
+        if self.in_meters:
+            return _on_the_sphere(shapes.boxes, self.distance if is_right else None)
+        if not is_right or self.predicate != "dwithin":
+            return shapes.boxes
+        with np.errstate(over="ignore"):
+            return shapes.boxes + (self.distance + _SLACK * (self.distance + abs(shapes.boxes))) * (-1, -1, 1, 1)
+
+    def holds(self, left: Testable, lefts: Ints, right: Testable, rights: Ints) -> Flags:
+        """For pairs whose boxes overlap."""
+        if self.in_meters:
+            return _meters(left.boxes[lefts, :2], right.boxes[rights, :2]) <= self.distance
+        if self.predicate == "dwithin" and not self.distance:
+            unsure = np.arange(len(lefts))
+            return self._with_geos(np.zeros(len(lefts), bool), unsure, left, lefts, right, rights)
+        verdicts = sift(left.edges, lefts, right.edges, rights, float(self.distance))
+        if self.predicate not in ("intersects", "dwithin"):
+            self._refine(verdicts, left, lefts, right, rights)
+        return self._with_geos(verdicts == MEET, np.flatnonzero(verdicts == UNSURE), left, lefts, right, rights)
+
+    def _refine(self, verdicts: Ints, left: Shapes, lefts: Ints, right: Shapes, rights: Ints) -> None:
+        """Turn "they meet" into what that says about the predicate."""
+        meaning = np.full((AREA + 2, AREA + 2), UNSURE, np.int8)
+        for kinds, predicates in _TRUE_WHEN_THEY_MEET.items():
+            meaning[kinds] = MEET if self.predicate in predicates else APART
+        met = np.flatnonzero(verdicts == MEET)
+        verdicts[met] = meaning[left.kinds[lefts[met]], right.kinds[rights[met]]]
+        if self.predicate in _CONVERSE:
+            unsure = np.flatnonzero(verdicts == UNSURE)
+            margins = (left.boxes[lefts[unsure]] - right.boxes[rights[unsure]]) * (1, 1, -1, -1)
+            sticks_out = margins < 0 if self.predicate in ("within", "covered_by") else margins > 0
+            verdicts[unsure[sticks_out.any(axis=1)]] = APART
+
+    def _with_geos(self, found: Flags, unsure: Ints, left: Shapes, lefts: Ints, right: Shapes, rights: Ints) -> Flags:
+        """The larger shape of a pair is prepared. That depends on the pair alone, so no plan can change an answer."""
+        if not unsure.size:
+            return found
+        lefts, rights = lefts[unsure], rights[unsure]
+        larger = left.starts[lefts + 1] - left.starts[lefts] >= right.starts[rights + 1] - right.starts[rights]
+        extra = (self.distance,) if self.predicate == "dwithin" else ()
+        test, converse = (getattr(shapely, name) for name in (self.predicate, _CONVERSE.get(self.predicate, self.predicate)))
+        with np.errstate(all="ignore"):
+            found[unsure[larger]] = test(left.prepared(lefts[larger]), right.geos(rights[larger]), *extra)
+            found[unsure[~larger]] = converse(right.prepared(rights[~larger]), left.geos(lefts[~larger]), *extra)
+        return found
+
+
+def _on_the_sphere(points: Floats, meters: float | None) -> Floats:
+    """A circle that reaches a pole or the antimeridian gets every longitude."""
+    lon, lat = (points[:, 0] + 180) % 360 - 180, points[:, 1]
+    if meters is None:
+        return np.column_stack([lon, lat, lon, lat])
+    angle = np.degrees(meters / EARTH_RADIUS_METERS) * (1 + _SLACK) + _SLACK
+    sine = np.sin(np.radians(min(angle, 90))) / np.cos(np.radians(lat))
+    reach = np.degrees(np.arcsin(np.minimum(sine, 1))) * (1 + 1e-6)
+    wraps = (abs(lat) + angle >= 90) | (abs(lon) + reach >= 180)
+    return np.column_stack([np.where(wraps, -180, lon - reach), lat - angle, np.where(wraps, 180, lon + reach), lat + angle])
+
+
+def _meters(one: Floats, other: Floats) -> Floats:
+    lon, lat = (np.radians(other - one) / 2).T
+    cosines = np.sin(np.radians(90 - abs(one[:, 1]))) * np.sin(np.radians(90 - abs(other[:, 1])))  # exactly 0 at a pole
+    chord = np.sin(lat) ** 2 + cosines * np.sin((lon + np.pi / 2) % np.pi - np.pi / 2) ** 2
+    return np.asarray(2 * EARTH_RADIUS_METERS * np.arcsin(np.sqrt(np.minimum(chord, 1))))

@@ -1,0 +1,169 @@
+"""A column of WKB as flat arrays of vertices."""
+
+from bisect import bisect_left
+from functools import cached_property
+from typing import Any
+
+import geoarrow.pyarrow as geoarrow
+import numpy as np
+import pyarrow as pa
+import shapely
+from geoarrow.c.lib import GeoArrowCException
+from numpy.typing import NDArray
+
+from airflow_spatial_skew.geometry.compiled import Flags, Floats, Ints, compiled, frozen
+from airflow_spatial_skew.tables.arrow import whole
+
+NOTHING, POINT, LINEAR, AREA, MIXED, MALFORMED = range(6)
+"""NOTHING is null, empty or not finite. LINEAR includes multipoints. Only GEOS understands a MIXED shape."""
+
+_PATHS = geoarrow.multilinestring().with_coord_type(geoarrow.CoordType.INTERLEAVED)
+
+
+class Unreadable(Exception):
+    """The value in this row is no geometry that we can use."""
+
+    def __init__(self, row: int, fault: str) -> None:
+        super().__init__(row, fault)
+        self.row, self.fault = row, fault
+
+
+class Shapes:
+    """Shape i has the vertices xy[starts[i]:starts[i + 1]]. An edge runs from vertex v to vertex v + steps[v].
+
+    The last vertex of a ring or line has step 0, so a point is an edge of no length.
+    """
+
+    def __init__(self, wkb: pa.Array | pa.ChunkedArray) -> None:
+        self.wkb = whole(wkb).cast(pa.binary())
+        count = len(self.wkb)
+        _, offsets, data = self.wkb.buffers()
+        self._offsets = frozen(np.frombuffer(offsets or bytes(4), np.int32)[self.wkb.offset :][: count + 1], np.int32)
+        self._bytes = frozen(np.frombuffer(data or b"", np.uint8), np.uint8)
+        xy = np.empty((count, 2))
+        if not self.wkb.null_count and _copy_points(self._bytes, self._offsets, xy):
+            rows = paths = np.arange(count + 1, dtype=np.int32)
+        else:
+            rows, paths, xy = self._paths()
+        self.xy: Floats = frozen(xy, np.float64)
+        self.kinds, self.boxes, self.starts, self.steps = _measure(
+            self._bytes, self._offsets, frozen(rows, np.int32), frozen(paths, np.int32), self.xy
+        )
+        if count and self.kinds.max() >= MIXED:
+            self._measure_with_geos()
+
+    def __len__(self) -> int:
+        return len(self.kinds)
+
+    @property
+    def vertices(self) -> Ints:
+        return np.diff(self.starts)
+
+    def geos(self, rows: Ints) -> NDArray[np.object_]:
+        """Shapely's objects for these rows. Each is built once."""
+        missing = np.unique(rows[~self._built[rows]])
+        built = shapely.from_wkb(self.wkb.take(missing).to_numpy(zero_copy_only=False), on_invalid="ignore")
+        if (broken := np.flatnonzero(shapely.is_missing(built))).size:
+            raise Unreadable(int(missing[broken[0]]), "is WKB that GEOS cannot read")
+        self._objects[missing], self._built[missing] = built, True
+        return self._objects[rows]
+
+    def prepared(self, rows: Ints) -> NDArray[np.object_]:
+        objects = self.geos(rows)
+        fresh = np.unique(rows[~shapely.is_prepared(objects)])
+        shapely.prepare(self._objects[fresh])
+        # GEOS locates a prepared polygon's first point by another rule than the rest, which an invalid one can tell.
+        shapely.intersects_xy(self._objects[fresh], self.xy[self.starts[fresh]])
+        return objects
+
+    @cached_property
+    def _objects(self) -> NDArray[np.object_]:
+        return np.empty(len(self), object)
+
+    @cached_property
+    def _built(self) -> Flags:
+        return np.zeros(len(self), bool)
+
+    def _paths(self) -> tuple[Ints, Ints, Floats]:
+        """Every ring, line and point as a path, whatever the shape's type."""
+        try:
+            rows = _decode(self.wkb)
+        except GeoArrowCException:
+            row = bisect_left(range(len(self.wkb)), True, key=lambda last: not _decodes(self.wkb[: last + 1]))
+            raise Unreadable(row, f"is not WKB (it starts with 0x{self.wkb[row].as_py()[:12].hex()})") from None
+        coordinates = rows.values.values.values.to_numpy().reshape(-1, 2)
+        return rows.offsets.to_numpy(), rows.values.offsets.to_numpy(), coordinates
+
+    def _measure_with_geos(self) -> None:
+        if (malformed := np.flatnonzero(self.kinds == MALFORMED)).size:
+            raise Unreadable(int(malformed[0]), "has a ring that is not closed, or a line of one point")
+        mixed = np.flatnonzero(self.kinds == MIXED)
+        objects = self.geos(mixed)
+        self.boxes[mixed] = shapely.bounds(objects)
+        coordinates, owners = shapely.get_coordinates(objects, return_index=True)
+        unusable = np.union1d(mixed[owners[~np.isfinite(coordinates).all(axis=1)]], mixed[shapely.is_empty(objects)])
+        self.kinds[unusable], self.boxes[unusable] = NOTHING, np.nan
+
+
+def _decode(wkb: pa.Array) -> Any:
+    return geoarrow.as_geoarrow(geoarrow.wkb().wrap_array(wkb), _PATHS).storage
+
+
+def _decodes(wkb: pa.Array) -> bool:
+    try:
+        _decode(wkb)
+    except GeoArrowCException:
+        return False
+    return True
+
+
+@compiled
+def _copy_points(data: NDArray[np.uint8], offsets: Ints, xy: Floats) -> bool:
+    """Whether every value is a little-endian 2D point, as in most large tables. Those need no decoder."""
+    target = xy.view(np.uint8)
+    for row in range(len(xy)):
+        start = np.uintp(offsets[row])
+        if offsets[row + 1] - offsets[row] != 21:
+            return False
+        for byte in range(5):
+            if data[start + np.uintp(byte)] != (byte < 2):
+                return False
+        for byte in range(16):
+            target[row, byte] = data[start + np.uintp(5 + byte)]
+    return True
+
+
+@compiled
+def _measure(
+    data: NDArray[np.uint8], offsets: Ints, rows: Ints, paths: Ints, xy: Floats
+) -> tuple[NDArray[np.int8], Floats, Ints, NDArray[np.uint8]]:
+    count = len(rows) - 1
+    kinds, boxes = np.zeros(count, np.int8), np.empty((count, 4))
+    starts, steps = np.zeros(count + 1, np.int32), np.ones(len(xy), np.uint8)
+    for row in range(count):
+        first, stop = paths[rows[row]], paths[rows[row + 1]]
+        starts[row + 1] = stop
+        west = south = east = north = np.nan
+        if stop > first:
+            at = offsets[row]
+            code = data[at + 1] + 256 * data[at + 2] if data[at] else data[at + 4] + 256 * data[at + 3]
+            code %= 1000  # ISO adds thousands for Z and M, and EWKB's flags are in the other two bytes
+            kind = POINT if code == 1 else AREA if code in (3, 6) else MIXED if code == 7 else LINEAR
+            west, south, east, north, finite = xy[first, 0], xy[first, 1], xy[first, 0], xy[first, 1], 0.0
+            for vertex in range(np.uintp(first), np.uintp(stop)):
+                x, y = xy[vertex, 0], xy[vertex, 1]
+                west, south, east, north = min(west, x), min(south, y), max(east, x), max(north, y)
+                finite += x * 0 + y * 0
+            for path in range(rows[row], rows[row + 1]):
+                head, tail = paths[path], paths[path + 1] - 1
+                if tail >= head:
+                    steps[tail] = 0
+                    is_open = xy[head, 0] != xy[tail, 0] or xy[head, 1] != xy[tail, 1] or tail - head < 2
+                    if (code in (3, 6) and is_open) or (code in (2, 5) and tail == head):
+                        kind = MALFORMED
+            if finite != 0:  # An empty point is written as NaN, and a collection may hold one among others.
+                kind = MIXED if code in (4, 7) else NOTHING
+                west = south = east = north = np.nan
+            kinds[row] = kind
+        boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3] = west, south, east, north
+    return kinds, boxes, starts, steps

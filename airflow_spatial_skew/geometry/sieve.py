@@ -1,0 +1,214 @@
+"""Settles the pairs whose answer floating point cannot get wrong. GEOS gets the rest."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from airflow_spatial_skew.geometry.compiled import Floats, Ints, compiled, inner
+from airflow_spatial_skew.geometry.shapes import AREA, MIXED, POINT, Shapes
+
+APART, MEET, UNSURE = 0, 1, 2
+"""A point MEETs an area only if it is strictly inside."""
+
+BANDED_VERTICES = 48
+_ROUNDING = 1e-14
+"""Thirty times the relative error that the orientation determinant can have."""
+_DISTANCE_ROUNDING = 1e-9
+
+
+class Edges(NamedTuple):
+    """Shapes, with the edges of the larger ones listed by horizontal band."""
+
+    kinds: NDArray[np.int8]
+    boxes: Floats
+    starts: Ints
+    steps: NDArray[np.uint8]
+    xy: Floats
+    first_band: Ints
+    band_starts: Ints
+    band_edges: Ints
+
+    @classmethod
+    def of(cls, shapes: Shapes) -> "Edges":
+        arrays = shapes.kinds, shapes.boxes, shapes.starts, shapes.steps, shapes.xy
+        return cls(*arrays, *_band_edges(*arrays))
+
+
+@inner
+def _band(y: float, south: float, north: float, bands: int) -> int:
+    return int(min(max((y - south) / (north - south), 0.0) * bands, bands - 1.0))
+
+
+@compiled
+def _band_edges(
+    kinds: NDArray[np.int8], boxes: Floats, starts: Ints, steps: NDArray[np.uint8], xy: Floats
+) -> tuple[Ints, Ints, Ints]:
+    first_band = np.zeros(len(kinds) + 1, np.int32)
+    for shape in range(len(kinds)):
+        count, height, bands = starts[shape + 1] - starts[shape], boxes[shape, 3] - boxes[shape, 1], 0
+        if count >= BANDED_VERTICES and kinds[shape] != MIXED and 0 < height < np.inf:
+            climb = 1.0
+            for edge in range(starts[shape], starts[shape + 1]):
+                climb += abs(xy[edge + steps[edge], 1] - xy[edge, 1]) / height
+            bands = int(count / climb) + 1  # So that an edge lies in two bands on average, however it zigzags.
+        first_band[shape + 1] = first_band[shape] + bands
+    band_starts, band_edges = np.zeros(first_band[-1] + 2, np.int64), np.empty(0, np.int32)
+    for filling in range(2):
+        for shape in range(len(kinds)):
+            bands, south, north = first_band[shape + 1] - first_band[shape], boxes[shape, 1], boxes[shape, 3]
+            for edge in range(starts[shape], starts[shape + 1] if bands else 0):
+                one, other = _band(xy[edge, 1], south, north, bands), _band(xy[edge + steps[edge], 1], south, north, bands)
+                for band in range(first_band[shape] + min(one, other), first_band[shape] + max(one, other) + 1):
+                    if filling:
+                        band_edges[band_starts[band + 1]] = edge
+                    band_starts[band + 2 - filling] += 1
+        if not filling:
+            for band in range(1, len(band_starts)):
+                band_starts[band] += band_starts[band - 1]
+            band_edges = np.empty(band_starts[-1], np.int32)
+    return first_band, band_starts, band_edges
+
+
+@inner
+def _edges_between(of: Edges, shape: int, south: float, north: float) -> tuple[np.uintp, np.uintp, bool]:
+    """A range that holds every edge at these heights: of `band_edges` if the flag is set, else of the vertices."""
+    first, bands = of.first_band[shape], of.first_band[shape + 1] - of.first_band[shape]
+    if not bands:
+        return np.uintp(of.starts[shape]), np.uintp(of.starts[shape + 1]), False
+    low = _band(south, of.boxes[shape, 1], of.boxes[shape, 3], bands)
+    high = _band(north, of.boxes[shape, 1], of.boxes[shape, 3], bands)
+    return np.uintp(of.band_starts[first + low]), np.uintp(of.band_starts[first + high + 1]), True
+
+
+@inner
+def _side(x0: float, y0: float, x1: float, y1: float, x: float, y: float) -> int:
+    """1 if the point is left of the line, -1 if right, and 0 if it is too close to tell."""
+    one, other = (x1 - x0) * (y - y0), (y1 - y0) * (x - x0)
+    margin = _ROUNDING * (abs(one) + abs(other)) + 1e-290
+    return int(one - other > margin) - int(other - one > margin)
+
+
+@inner
+def _locate(x: float, y: float, of: Edges, shape: int) -> int:
+    """Count the edges that a ray to the east crosses, as GEOS does for a prepared polygon."""
+    start, stop, banded = _edges_between(of, shape, y, y)
+    inside = 0
+    for position in range(start, stop):
+        edge = np.uintp(of.band_edges[position]) if banded else position
+        end = edge + np.uintp(of.steps[edge])
+        y0, y1 = of.xy[edge, 1], of.xy[end, 1]
+        if (min(y0, y1) <= y) & (y <= max(y0, y1)):
+            x0, x1 = of.xy[edge, 0], of.xy[end, 0]
+            side = _side(x0, y0, x1, y1, x, y)
+            if side == 0 and x <= max(x0, x1):
+                if x >= min(x0, x1):
+                    return UNSURE
+                side = 1 if y1 > y0 else -1
+            inside ^= ((y0 > y) != (y1 > y)) & (side == (1 if y1 > y0 else -1))
+    return inside
+
+
+@inner
+def _holds_a_path(area: Edges, outer: int, of: Edges, shape: int) -> int:
+    """Whether the area holds the last vertex of any ring, line or point of the shape."""
+    west, south, east, north = area.boxes[outer, 0], area.boxes[outer, 1], area.boxes[outer, 2], area.boxes[outer, 3]
+    start, stop, banded = _edges_between(of, shape, south, north)
+    verdict = APART
+    for position in range(start, stop):
+        vertex = np.uintp(of.band_edges[position]) if banded else position
+        x, y = of.xy[vertex, 0], of.xy[vertex, 1]
+        if of.steps[vertex] == 0 and (west <= x) & (x <= east) & (south <= y) & (y <= north):
+            found = _locate(x, y, area, outer)
+            if found == MEET:
+                return MEET
+            verdict = max(verdict, found)
+    return verdict
+
+
+@inner
+def _distance(x0: float, y0: float, x1: float, y1: float, x: float, y: float) -> float:
+    dx, dy, x, y = x1 - x0, y1 - y0, x - x0, y - y0
+    length = dx * dx + dy * dy
+    along = min(max((x * dx + y * dy) / length, 0.0), 1.0) if length else 0.0
+    return float(np.sqrt((x - along * dx) ** 2 + (y - along * dy) ** 2))
+
+
+@inner
+def _outlines_meet(a: Edges, one: int, b: Edges, other: int, reach: float) -> int:
+    """Whether an edge of one shape crosses an edge of the other, or comes within `reach` of it."""
+    verdict, wide = APART, reach * (1 + _DISTANCE_ROUNDING)
+    for edge in range(np.uintp(a.starts[one]), np.uintp(a.starts[one + 1])):
+        end = edge + np.uintp(a.steps[edge])
+        x0, y0, x1, y1 = a.xy[edge, 0], a.xy[edge, 1], a.xy[end, 0], a.xy[end, 1]
+        west, south, east, north = min(x0, x1) - wide, min(y0, y1) - wide, max(x0, x1) + wide, max(y0, y1) + wide
+        if (west > b.boxes[other, 2]) | (east < b.boxes[other, 0]):
+            continue
+        if (south > b.boxes[other, 3]) | (north < b.boxes[other, 1]):
+            continue
+        start, stop, banded = _edges_between(b, other, south, north)
+        for position in range(start, stop):
+            near = np.uintp(b.band_edges[position]) if banded else position
+            far = near + np.uintp(b.steps[near])
+            u0, v0, u1, v1 = b.xy[near, 0], b.xy[near, 1], b.xy[far, 0], b.xy[far, 1]
+            if (min(u0, u1) > east) | (max(u0, u1) < west) | (min(v0, v1) > north) | (max(v0, v1) < south):
+                continue
+            theirs = _side(x0, y0, x1, y1, u0, v0) * _side(x0, y0, x1, y1, u1, v1)
+            mine = _side(u0, v0, u1, v1, x0, y0) * _side(u0, v0, u1, v1, x1, y1)
+            if theirs < 0 and mine < 0:
+                return MEET
+            if theirs <= 0 and mine <= 0 and not reach:
+                verdict = UNSURE
+            if reach:
+                gap = min(
+                    min(_distance(x0, y0, x1, y1, u0, v0), _distance(x0, y0, x1, y1, u1, v1)),
+                    min(_distance(u0, v0, u1, v1, x0, y0), _distance(u0, v0, u1, v1, x1, y1)),
+                )
+                margin = _DISTANCE_ROUNDING * (reach + east - west + north - south + abs(u1 - u0) + abs(v1 - v0))
+                if gap < reach - margin:
+                    return MEET
+                if not gap > reach + margin:
+                    verdict = UNSURE
+    return verdict
+
+
+@inner
+def _relate(a: Edges, one: int, b: Edges, other: int, reach: float) -> int:
+    """The first shape has no more vertices than the second."""
+    if a.kinds[one] == MIXED or b.kinds[other] == MIXED:
+        return UNSURE
+    if a.kinds[one] == POINT and not reach:
+        if b.kinds[other] == AREA:
+            return _locate(a.xy[a.starts[one], 0], a.xy[a.starts[one], 1], b, other)
+        if b.kinds[other] == POINT:
+            return MEET  # Their boxes overlap.
+    inside = _holds_a_path(b, other, a, one) if b.kinds[other] == AREA else APART
+    if inside == MEET:
+        return MEET
+    crossing = _outlines_meet(a, one, b, other, reach)
+    if crossing == MEET:
+        return MEET
+    around = _holds_a_path(a, one, b, other) if a.kinds[one] == AREA else APART
+    return MEET if around == MEET else max(inside, crossing, around)
+
+
+@compiled
+def _sift(a: Edges, ones: Ints, b: Edges, others: Ints, reach: float, ties: bool, verdicts: NDArray[np.int8]) -> None:
+    """Settle the pairs whose first shape is the smaller, and if `ties` those of equal size."""
+    x, y, last, verdict = np.nan, np.nan, -1, APART
+    for pair in range(len(ones)):
+        one, other = ones[pair], others[pair]
+        if a.starts[one + 1] - a.starts[one] < b.starts[other + 1] - b.starts[other] + ties:
+            # The points of a pile come one after another, and are tested once.
+            if a.kinds[one] != POINT or other != last or a.boxes[one, 0] != x or a.boxes[one, 1] != y:
+                verdict = _relate(a, one, b, other, reach)
+                x, y, last = a.boxes[one, 0], a.boxes[one, 1], other if a.kinds[one] == POINT else -1
+            verdicts[pair] = verdict
+
+
+def sift(left: Edges, lefts: Ints, right: Edges, rights: Ints, reach: float) -> NDArray[np.int8]:
+    """For each pair with overlapping boxes, whether the shapes come within `reach` of each other."""
+    verdicts = np.empty(len(lefts), np.int8)
+    _sift(left, lefts, right, rights, reach, True, verdicts)
+    _sift(right, rights, left, lefts, reach, False, verdicts)
+    return verdicts

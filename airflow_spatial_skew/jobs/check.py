@@ -1,0 +1,24 @@
+"""The verdict on a recorded join. It starts no Spark."""
+
+from airflow_spatial_skew.model.balance import CheckRequest, Verdict
+from airflow_spatial_skew.model.errors import BadInput
+from airflow_spatial_skew.model.join_result import JoinResult
+from airflow_spatial_skew.store.catalog import Lake
+from airflow_spatial_skew.store.runs import Runs
+
+
+def find_join(lake: Lake, run: str) -> JoinResult:
+    """The run with this id, or the latest that wrote this table."""
+    runs = Runs(lake)
+    latest = runs.history(kind="join", subject=run)[-1:] if "." in run else []
+    result = runs.find(latest[0]["run_id"] if latest else run, JoinResult, kind="join")
+    if result is None:
+        raise BadInput(
+            f"{runs.table.name} in catalog {lake.spec.name} has no finished join {run!r}. "
+            "Give the run id that the join printed, or its output table."
+        )
+    return result
+
+
+def check(request: CheckRequest, lake: Lake) -> Verdict:
+    return find_join(lake, request.run).verdict(request)

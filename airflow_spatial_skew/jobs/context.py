@@ -1,0 +1,135 @@
+"""What a job has to work with: its identity, the catalog, and Spark if it asks for it."""
+
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import import_module
+from typing import TYPE_CHECKING, Generic, TypeVar
+from uuid import uuid4
+
+from airflow_spatial_skew.cluster import settings
+from airflow_spatial_skew.cluster.session import start_context
+from airflow_spatial_skew.cluster.settings import Jar
+from airflow_spatial_skew.model.base import Request, Result
+from airflow_spatial_skew.store.catalog import Lake
+from airflow_spatial_skew.tables.scan import Scan
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+    from pyspark.sql import DataFrame, SparkSession
+
+    from airflow_spatial_skew.cluster.exchange import Post
+    from airflow_spatial_skew.cluster.sources import Source
+
+R = TypeVar("R", bound=Result, covariant=True)
+
+_RECORDED_SETTINGS = re.compile(
+    r"spark\.(spatial_skew|sedona|executor\.(memory|cores|instances)|driver\.memory|dynamicAllocation|serializer"
+    r"|speculation|sql\.(adaptive|shuffle|session))"
+)
+
+
+@dataclass(frozen=True)
+class Prepared(Generic[R]):
+    """A request that has passed every check that needs no Spark."""
+
+    request: Request
+    """With its inputs pinned."""
+    run: Callable[[], R]
+    jars: frozenset[Jar] = frozenset()
+
+
+@dataclass
+class Job:
+    lake: Lake
+    run_id: str = field(default_factory=lambda: uuid4().hex)
+    """The same for every retry."""
+    origin: str = ""
+    """The same even after the task is cleared."""
+    master: str | None = "local[*]"
+    """None under spark-submit, which has chosen it."""
+    conf: Mapping[str, str] = field(default_factory=dict)
+    jars: frozenset[Jar] = frozenset()
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Unwound when the job ends, however it ends."""
+    on_recorded: list[Callable[[], None]] = field(default_factory=list)
+    started: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.origin = self.origin or self.run_id
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    @property
+    def direct(self) -> bool:
+        """Whether tasks may read and write Parquet themselves, where a table allows it."""
+        return settings.allows_direct_access(self.conf)
+
+    @cached_property
+    def context(self) -> "SparkContext":
+        launch = settings.launch_settings(self.lake.spec, self.jars, self.master or "", self.conf)
+        return start_context(self.master, launch)
+
+    def import_while_spark_starts(self, module: str) -> None:
+        import_module("pyspark")
+        with ThreadPoolExecutor(1) as thread:
+            imported = thread.submit(import_module, module)
+            _ = self.context
+            imported.result()
+
+    @cached_property
+    def spark(self) -> "SparkSession":
+        """A session of our own, so that the catalog's secrets stay out of any other."""
+        from pyspark.sql import SparkSession
+
+        spark = SparkSession(self.context).newSession()
+        catalog = settings.catalog_settings(self.lake.spec) if "iceberg" in self.jars else {}
+        session = {key: value for key, value in self.conf.items() if spark.conf.isModifiable(key)}
+        for key, value in (settings.SESSION | catalog | session).items():
+            spark.conf.set(key, value)
+        return spark
+
+    @cached_property
+    def post(self) -> "Post":
+        from airflow_spatial_skew.cluster.exchange import Post
+
+        if not settings.is_local(self.context.master) or self.conf.get(settings.LOCAL_FILES) == "false":
+            return Post()
+        # Inside Spark's own scratch folder, which the JVM deletes even if we are killed.
+        folder = tempfile.mkdtemp(dir=self.context._temp_dir)
+        self.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        return Post(folder)
+
+    @property
+    def recorded_settings(self) -> dict[str, str]:
+        every = dict(self.context.getConf().getAll()) | dict(self.conf)
+        safe = (key for key in sorted(every) if not re.search(settings.SECRET_KEYS, key))
+        return {key: every[key] for key in safe if _RECORDED_SETTINGS.match(key)}
+
+    def why_spark_must_read(self, scan: Scan) -> str | None:
+        if not self.direct:
+            return "direct access is off"
+        return scan.direct if isinstance(scan.direct, str) else None
+
+    def frame(self, scan: Scan) -> "DataFrame":
+        from airflow_spatial_skew.cluster.frame_source import read_table
+
+        return read_table(self.spark, self.lake.spec.name, scan)
+
+    def source(self, scan: Scan) -> "Source":
+        if reason := self.why_spark_must_read(scan):
+            from airflow_spatial_skew.cluster.frame_source import FrameSource
+
+            return FrameSource(scan.name, self.frame(scan), scan.schema, f"spark: {reason}", order_is_stable=True)
+        from airflow_spatial_skew.cluster.sources import FileSource
+
+        assert not isinstance(scan.direct, str)
+        return FileSource(self.context, scan.name, *scan.direct)

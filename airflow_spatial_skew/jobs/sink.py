@@ -1,0 +1,80 @@
+"""Writing a job's rows to its output in one commit, from its own tasks or through Spark's Iceberg writer."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+from pyiceberg.table.snapshots import Snapshot
+
+from airflow_spatial_skew.jobs.context import Job
+from airflow_spatial_skew.model.errors import BadInput
+from airflow_spatial_skew.tables.output import Output
+
+if TYPE_CHECKING:
+    from pyspark import RDD
+    from pyspark.sql import DataFrame
+
+Produce = Callable[[Callable[[Iterator[pa.Table]], Iterable[Any]]], "RDD[Any]"]
+"""Runs the given function on the output's rows, in the tasks that have them."""
+
+
+def needs_spark_writer(job: Job, output: Output) -> bool:
+    return not job.direct or output.why_spark_must_write() is not None
+
+
+def write(job: Job, output: Output, produce: Produce, note: Callable[[], str] | None = None) -> Snapshot:
+    """`note` is asked for once the rows are written, and survives a driver that dies just after the commit."""
+    if needs_spark_writer(job, output):
+        from airflow_spatial_skew.cluster.frames import spark_schema, to_frame
+
+        return write_frame(job, output, to_frame(job.spark, produce(iter), spark_schema(output.schema)))
+    staged = output.stage()
+    try:
+        written = produce(staged.writer.write).collect()
+        if note:
+            staged.save_note(note())
+    except BaseException:
+        staged.abandon()
+        raise
+    return staged.commit(written)
+
+
+def write_frame(job: Job, output: Output, frame: "DataFrame") -> Snapshot:
+    from pyspark.sql import functions as F
+
+    from airflow_spatial_skew.cluster.frame_source import table_name
+    from airflow_spatial_skew.cluster.frames import column, spark_schema
+    from airflow_spatial_skew.tables.scan import arrow_schema
+
+    table = job.lake.find(output.name)
+    if snapshot := output.committed(table):
+        return snapshot
+    if table is not None and output.earlier_append(table):
+        raise BadInput(f"This task appended to {output.name} before it was cleared. Use mode='overwrite'.")
+    if output.overwrite_where:
+        inside = F.when(F.expr(output.overwrite_where), True)
+        frame = frame.where(inside.otherwise(F.raise_error(f"{BadInput.__module__}.BadInput: {output.outside_error}")))
+    if table is not None and not output.replaces:
+        given = {name.lower() for name in frame.columns}
+        stored = spark_schema(arrow_schema(table.schema()))
+        values = [column(f.name) if f.name.lower() in given else F.lit(None).cast(f.dataType) for f in stored]
+        frame = frame.select(*(value.alias(field.name) for value, field in zip(values, stored, strict=True)))
+    job.lake.ensure_namespace_of(output.name)
+    writer = frame.writeTo(table_name(job.lake.spec.name, output.name))
+    writer = writer.options(**{f"snapshot-property.{key}": value for key, value in output.stamp.items()})
+    same_columns = table is not None and arrow_schema(table.schema()) == output.schema
+    if table is None or (output.replaces and not same_columns):
+        for key, value in output.properties.items():
+            writer = writer.tableProperty(key, value)
+        writer.create() if table is None else writer.replace()
+    elif output.mode == "append":
+        writer.append()
+    else:
+        writer.overwrite(F.expr(output.overwrite_where or "true"))
+    snapshot = output.committed(job.lake.table(output.name))
+    assert snapshot is not None
+    return snapshot
+
+
+def added_rows(snapshot: Snapshot) -> int:
+    return int(snapshot.summary["added-records"] or 0) if snapshot.summary else 0

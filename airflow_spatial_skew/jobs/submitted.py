@@ -1,0 +1,38 @@
+"""What spark-submit runs. Its one argument is the file that holds an `Envelope`."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from airflow_spatial_skew.jobs.context import Job
+from airflow_spatial_skew.jobs.runner import execute, job_module
+from airflow_spatial_skew.model.base import Model
+from airflow_spatial_skew.model.errors import SpatialSkewError
+from airflow_spatial_skew.store.catalog import CatalogSpec, Lake
+
+
+class Envelope(Model):
+    """It holds the catalog's secrets, which is why it travels as a private file and not as arguments."""
+
+    kind: str
+    request: dict[str, Any]
+    run_id: str
+    origin: str
+    catalog: CatalogSpec
+    state_namespace: str
+    conf: dict[str, str]
+
+
+def main(path: str) -> int:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("airflow_spatial_skew").setLevel(logging.INFO)
+    envelope = Envelope.model_validate_json(Path(path).read_bytes())
+    job = Job(Lake(envelope.catalog, envelope.state_namespace), envelope.run_id, envelope.origin, None, envelope.conf)
+    try:
+        execute(job_module(envelope.kind).REQUEST.build(**envelope.request), job, record_errors=True)
+    except SpatialSkewError as error:
+        print(error, file=sys.stderr)
+        return error.exit_status
+    job.context.stop()
+    return 0

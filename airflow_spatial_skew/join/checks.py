@@ -1,0 +1,96 @@
+"""What the samples show to be wrong with a join, before it runs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_spatial_skew.cluster.sources import Census, Source
+from airflow_spatial_skew.geometry.compiled import Floats
+from airflow_spatial_skew.join.cost import Estimate
+from airflow_spatial_skew.join.kernel import candidates, matches
+from airflow_spatial_skew.join.rows import Rows
+from airflow_spatial_skew.join.sample import Sample
+from airflow_spatial_skew.join.spec import JoinSpec, Side, check_crs
+from airflow_spatial_skew.model.errors import BadInput
+from airflow_spatial_skew.tables.splits import Chunk
+
+TRIAL_ROWS, TRIAL_BYTES = 3000, 64 << 20
+FAR_APART = 100
+
+
+def check_samples(spec: JoinSpec, samples: tuple[Sample, Sample]) -> list[str]:
+    """Refuses coordinates that cannot be compared, and returns warnings."""
+    if not spec.options.spatial_predicate:
+        return []
+    sides = list(zip(spec.sides, samples, strict=True))
+    declared = [(side.label, side.geometry.crs) for side in spec.sides if side.geometry]
+    check_crs(spec.options, *declared, *((side.label, f"EPSG:{srid}") for side, each in sides for srid in each.srids))
+    warnings = [
+        f"{side.label} has invalid shapes: {sample.invalid:,} of the {sample.checked:,} that were checked. "
+        "They were tested as they are."
+        for side, sample in sides
+        if sample.invalid
+    ]
+    if all(len(sample.usable) for sample in samples):
+        one, other = (_extent(sample) for sample in samples)
+        sizes = sorted(float(abs(extent).max()) for extent in (one, other))
+        disjoint = (one[:2] > other[2:]).any() or (other[:2] > one[2:]).any()
+        if disjoint or (sizes[0] <= 360 and sizes[1] > FAR_APART * 360):
+            cause = "one is in degrees and the other in a projected CRS" if sizes[0] <= 360 < sizes[1] else None
+            warnings.append(
+                f"The extents lie far apart: {spec.sides[0].label} covers {_text(one)} and {spec.sides[1].label} "
+                f"covers {_text(other)}. Perhaps {cause or 'their CRS differs, or x and y are swapped in one'}."
+            )
+    return warnings
+
+
+def _extent(sample: Sample) -> Floats:
+    boxes = sample.boxes[sample.usable]
+    return np.array([*boxes[:, :2].min(axis=0), *boxes[:, 2:].max(axis=0)])
+
+
+def _text(box: Floats) -> str:
+    return "({:.2f}, {:.2f}) to ({:.2f}, {:.2f})".format(*box)
+
+
+def check_output_size(spec: JoinSpec, sources: Sequence[Source], estimate: Estimate, slots: int) -> None:
+    limit = spec.options.max_output_rows
+    if spec.group_by or not spec.writes_pairs or estimate.candidates <= limit:
+        return
+    # Overlapping boxes overstate the output of long diagonal shapes, so look at real shapes before refusing.
+    rows = estimate.candidates * _share_that_matches(spec, sources, estimate.samples, slots)
+    if rows <= limit:
+        return
+    fanned = []
+    for side, sample, paired in zip(spec.sides, estimate.samples, estimate.pairs, strict=True):
+        each = np.bincount(paired, estimate.pair_weights / sample.weights[paired])
+        for row in np.argsort(-each)[:3]:
+            place = f"the shape in {_text(sample.boxes[row])}" if side.geometry else f"the key {sample.key_text(row)}"
+            fanned.append((float(each[row]), f"{place} of {side.label}"))
+    worst = "; ".join(f"{place} meets about {count:,.0f} rows" for count, place in sorted(set(fanned), reverse=True)[:3])
+    before = " before its condition" if spec.options.condition else ""
+    raise BadInput(
+        f"The join would give about {rows:,.0f} rows{before}, above max_output_rows={limit:,}. These fan out most: "
+        f"{worst}. Aggregate with group_by, narrow the join, or raise the limit."
+    )
+
+
+def _share_that_matches(spec: JoinSpec, sources: Sequence[Source], samples: Sequence[Sample], slots: int) -> float:
+    def trial(side: Side, source: Source, sample: Sample) -> Rows | None:
+        def keep(chunk: Chunk, _: Floats) -> pa.Table:
+            return Rows.read(spec, side, chunk).table
+
+        size = int(min(TRIAL_ROWS, TRIAL_BYTES * sample.rows / max(sample.total_bytes, 1)))
+        source = source.knowing(sample.rows) or source
+        drawn = source.sample(side.located_by, size, side.number, keep, slots).collect()
+        tables = [item for item in drawn if not isinstance(item, Census)]
+        return Rows(spec, side, pa.concat_tables(tables)) if tables else None
+
+    sides = [replace(side, carried=()) for side in spec.sides]
+    left, right = map(trial, sides, sources, samples)
+    if not left or not right:
+        return 1
+    counts = [(len(pairs[0]), len(matches(left, right, pairs)[0])) for pairs in candidates(left, right)]
+    return (sum(found for _, found in counts) + 1) / (sum(tried for tried, _ in counts) + 1)

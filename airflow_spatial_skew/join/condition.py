@@ -1,0 +1,72 @@
+"""The join's `condition`: tested inside the join's own process if it is simple, and by Spark otherwise."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark import RDD
+
+from airflow_spatial_skew.join.events import Events
+from airflow_spatial_skew.join.rows import PAIR, ROLE
+from airflow_spatial_skew.join.spec import ALIASES, JoinSpec
+from airflow_spatial_skew.tables.arrow import conform
+
+if TYPE_CHECKING:
+    from pyspark.sql import Column, DataFrame, SparkSession
+
+T = TypeVar("T")
+
+
+def _scope(spec: JoinSpec) -> dict[tuple[str, ...], pa.Field]:
+    """A name needs no `l.` or `r.` if only one side has it."""
+    scope = {}
+    for side, names in zip(spec.sides, spec.condition_columns, strict=True):
+        elsewhere = {name.lower() for name in spec.sides[1 - side.number].schema.names} | set(ALIASES)
+        for name in names:
+            field = side.schema.field(name).with_name(side.alias(name))
+            scope[ALIASES[side.number], name.lower()] = field
+            if name.lower() not in elsewhere:
+                scope[name.lower(),] = field
+    return scope
+
+
+def in_arrow(events: Events, times_are_utc: bool) -> pc.Expression | None:
+    from airflow_spatial_skew.tables import sql
+
+    spec, scope = events.spec, _scope(events.spec)
+    assert spec.options.condition is not None
+    has_literal_times = "'" in spec.options.condition and any(pa.types.is_timestamp(f.type) for f in scope.values())
+    found = None if has_literal_times and not times_are_utc else sql.translate(spec.options.condition, scope)
+    if found is None:
+        return None
+    return found.arrow | (pc.field(ROLE) != PAIR) if events.has_roll_call else found.arrow
+
+
+def filter_in_spark(spec: JoinSpec, frame: "DataFrame", exempt: "Column | None" = None) -> "DataFrame":
+    """The frame has the carried columns under their aliases."""
+    from pyspark.sql import functions as F
+
+    assert spec.options.condition is not None
+    scope, kept = _scope(spec), F.struct(*frame.columns).alias("\0row")
+    named = [F.col(field.name).alias(name[0]) for name, field in scope.items() if len(name) == 1]
+    for alias in ALIASES:
+        if members := [F.col(field.name).alias(name[1]) for name, field in scope.items() if name[:-1] == (alias,)]:
+            named.append(F.struct(*members).alias(alias))
+    spared = (F.lit(False) if exempt is None else exempt).alias("\0exempt")
+    # CASE keeps Spark from evaluating the condition on rows that are no pairs, where it might raise.
+    test = F.when(F.col("`\0exempt`"), True).otherwise(F.expr(spec.options.condition))
+    return frame.select(kept, spared, *named).where(test).select("`\0row`.*")
+
+
+def through_spark(
+    spark: "SparkSession", events: Events, tables: "RDD[pa.Table]", then: Callable[[Iterator[pa.Table]], Iterable[T]]
+) -> "RDD[T]":
+    """All within the join's own task, and in order."""
+    from pyspark.sql import functions as F
+
+    from airflow_spatial_skew.cluster.frames import from_frame, spark_schema, to_frame
+
+    frame = to_frame(spark, tables, spark_schema(events.schema))
+    frame = filter_in_spark(events.spec, frame, F.col(ROLE) != PAIR if events.has_roll_call else None)
+    return from_frame(frame, lambda kept: then(conform(table, events.schema) for table in kept))

@@ -1,0 +1,102 @@
+"""What a join task finds, as Arrow tables of one schema: its pairs, and a roll call of the rows that an outer, semi
+or anti join must account for. A row's roll call comes after all its pairs, so a condition can drop pairs in between.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_spatial_skew.geometry.compiled import Ints
+from airflow_spatial_skew.geometry.index import Pairs
+from airflow_spatial_skew.join.rows import COPY, ID, PAIR, ROLE, Rows
+from airflow_spatial_skew.join.spec import JoinSpec
+from airflow_spatial_skew.tables.arrow import conform, runs_within, whole
+
+NUMBERS = ("left_number", "right_number")
+BATCH_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Events:
+    spec: JoinSpec
+    giant_columns: Collection[str] = ()
+    """These become dictionaries, so that a giant shape is not copied for each of its matches."""
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        carried = [(side.alias(name), side.schema.field(name).type) for side in self.spec.sides for name in side.carried]
+        fields = [(name, pa.dictionary(pa.int32(), kind) if name in self.giant_columns else kind) for name, kind in carried]
+        counted = [*((name, pa.int64()) for name in (*NUMBERS, ID)), (ROLE, pa.int8())]
+        return pa.schema(fields + (counted if self.has_roll_call else []))
+
+    @property
+    def has_roll_call(self) -> bool:
+        return any(side.preserved for side in self.spec.sides)
+
+    def pairs(self, left: Rows, right: Rows, pairs: Pairs) -> Iterator[pa.Table]:
+        sides = list(zip((left, right), pairs, strict=True))
+        with_values = self.spec.writes_pairs or bool(self.spec.options.condition)
+        runs = [slice(None)]
+        if with_values and self._has_wide_columns:
+            sizes = sum(rows.sizes_without(self.giant_columns)[chosen] for rows, chosen in sides)
+            runs = list(runs_within(np.asarray(sizes), BATCH_BYTES))
+        for run in runs:
+            columns, count = {}, len(pairs[0][run])
+            for rows, chosen in sides:
+                columns |= self._values(rows, chosen[run]) if with_values else {}
+                if rows.side.preserved:
+                    columns[NUMBERS[rows.side.number]] = pa.array(chosen[run].astype(np.int64) + rows.first_number)
+            if self.has_roll_call:
+                columns[ROLE] = pa.array(np.full(count, PAIR, np.int8))
+            yield self._table(columns, count)
+
+    def roll_call(self, rows: Rows, roles: Ints | None = None) -> Iterator[pa.Table]:
+        if not rows.side.preserved:
+            return
+        roles = rows.table[ROLE].to_numpy() if roles is None else roles
+        for chosen, with_values in ((np.flatnonzero(roles != COPY), True), (np.flatnonzero(roles == COPY), False)):
+            if chosen.size:
+                whole_table = len(chosen) == len(rows)
+                columns = self._values(rows, None if whole_table else chosen) if with_values else {}
+                columns[NUMBERS[rows.side.number]] = pa.array(chosen + rows.first_number)
+                columns |= {ID: rows.table[ID].take(chosen), ROLE: pa.array(roles[chosen].astype(np.int8))}
+                yield self._table(columns, len(chosen))
+
+    def joined(self, events: pa.Table) -> pa.Table:
+        """The output's columns for these events."""
+        columns = []
+        for column in self.spec.joined:
+            sources = zip(self.spec.sides, column.sources, strict=True)
+            values = [events[side.alias(name)] for side, name in sources if name is not None]
+            columns.append(_coalesce(values, column.kind) if len(values) > 1 else values[0])
+        return pa.Table.from_arrays(columns, self.spec.joined_schema.names)
+
+    @cached_property
+    def _has_wide_columns(self) -> bool:
+        return len(self.schema) > 16 or not all(map(pa.types.is_primitive, self.schema.types))
+
+    def _values(self, rows: Rows, chosen: Ints | None) -> dict[str, pa.Array]:
+        values, indices = {}, None if chosen is None else pa.array(chosen)
+        for name in map(rows.side.alias, rows.side.carried):
+            column = whole(rows.table[name])
+            if name in self.giant_columns:
+                used, positions = np.unique(np.arange(len(rows)) if chosen is None else chosen, return_inverse=True)
+                known = column.take(used)
+                missing = np.asarray(known.is_null())[positions]
+                values[name] = pa.DictionaryArray.from_arrays(pa.array(positions, pa.int32(), missing), known.fill_null(""))
+            else:
+                values[name] = column if indices is None else column.take(indices)
+        return values
+
+    def _table(self, columns: dict[str, pa.Array], count: int) -> pa.Table:
+        arrays = [columns[field.name] if field.name in columns else pa.nulls(count, field.type) for field in self.schema]
+        return conform(pa.Table.from_arrays(arrays, self.schema.names), self.schema)
+
+
+def _coalesce(values: list[pa.ChunkedArray], kind: pa.DataType) -> pa.Array:
+    plain = kind.storage_type if kind == pa.uuid() else kind
+    return pc.coalesce(*(column.cast(plain) for column in values)).cast(kind)

@@ -1,0 +1,110 @@
+"""Which task joins which rows.
+
+Rows fall into cells: tiles of the plane, or groups of keys. A salted cell has several buckets, over which one side
+is dealt and to each of which the other is copied. A cell's bucket is a piece, and a task joins several pieces.
+"""
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+
+from airflow_spatial_skew.geometry.compiled import Floats, Ints
+from airflow_spatial_skew.geometry.index import PLANE, Pairs
+from airflow_spatial_skew.join.keys import Hashes, mix, ranges
+from airflow_spatial_skew.join.tiles import Tiles
+
+BOTH = 2
+
+
+@dataclass(frozen=True)
+class KeyGroups:
+    """Each hot key has a cell of its own, after those that the other keys share."""
+
+    shared: int
+    hot: Hashes
+    """Sorted."""
+
+    def __len__(self) -> int:
+        return self.shared + len(self.hot)
+
+    def holding(self, hashes: Hashes) -> Ints:
+        cells = (hashes % np.uint64(self.shared)).astype(np.int32)
+        if not len(self.hot):
+            return cells
+        nearest = np.minimum(np.searchsorted(self.hot, hashes), len(self.hot) - 1)
+        return np.where(self.hot[nearest] == hashes, self.shared + nearest, cells)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One more cell than `cells` has takes the rows that cannot match, and deals them over all tasks."""
+
+    cells: Tiles | KeyGroups
+    buckets: Ints
+    dealt: Ints
+    """For each cell, the side that is dealt."""
+    pieces: Ints
+    """The piece of each bucket, cell after cell. A task's pieces are numbered in a row."""
+    piece_cells: Ints
+    piece_salts: Ints
+    task_starts: Ints
+    task_costs: Floats
+
+    @classmethod
+    def pack(cls, cells: Tiles | KeyGroups, costs: Floats, buckets: Ints, dealt: Ints, tasks: int) -> "Plan":
+        """The dearest piece goes first, each to the task that has least so far."""
+        piece_costs = np.repeat(costs / buckets, buckets) + 1
+        owners, loads = np.empty(len(piece_costs), int), [(0.0, task) for task in range(tasks)]
+        for piece in np.argsort(-piece_costs, kind="stable"):
+            load, owners[piece] = loads[0]
+            heapq.heapreplace(loads, (load + piece_costs[piece], loads[0][1]))
+        task_costs = np.bincount(owners, piece_costs, tasks)
+        owners, buckets = np.concatenate([owners, np.arange(tasks)]), np.append(buckets, tasks)
+        order = np.argsort(owners, kind="stable")
+        return cls(
+            cells=cells,
+            buckets=buckets,
+            dealt=np.append(dealt, BOTH),
+            pieces=np.argsort(order).astype(np.min_scalar_type(len(order))),
+            piece_cells=np.repeat(np.arange(len(buckets)), buckets)[order],
+            piece_salts=ranges(np.zeros_like(buckets), buckets)[order],
+            task_starts=np.searchsorted(owners[order], np.arange(tasks + 1)),
+            task_costs=task_costs,
+        )
+
+    @property
+    def tasks(self) -> int:
+        return len(self.task_costs)
+
+    @property
+    def idle_cell(self) -> int:
+        return len(self.cells)
+
+    @property
+    def is_salted(self) -> bool:
+        return bool((self.buckets[:-1] > 1).any())
+
+    def copies(self, side: int) -> bool:
+        """Whether salting copies rows of this side."""
+        return bool(((self.buckets > 1) & (self.dealt == 1 - side)).any())
+
+    def tile_of(self, piece: int) -> tuple[float, ...]:
+        return tuple(self.cells.extents[self.piece_cells[piece]]) if isinstance(self.cells, Tiles) else PLANE
+
+    def tasks_of(self, cell: int) -> list[int]:
+        first = int(self.buckets[:cell].sum())
+        pieces = self.pieces[first : first + self.buckets[cell]]
+        return sorted(set((np.searchsorted(self.task_starts, pieces, "right") - 1).tolist()))
+
+    def salt(self, side: int, rows: Ints, cells: Ints, ids: Ints) -> Pairs:
+        """From rows and their cells to rows and their pieces. Rows stay in order."""
+        buckets, positions = self.buckets[cells], (np.cumsum(self.buckets) - self.buckets)[cells]
+        salted = np.flatnonzero(buckets > 1)
+        if salted.size:
+            dealt = salted[self.dealt[cells[salted]] != 1 - side]
+            positions[dealt] += (mix(ids[rows[dealt]]) % buckets[dealt].astype(np.uint64)).astype(int)
+            if len(dealt) < len(salted):
+                buckets[dealt] = 1
+                rows, positions = np.repeat(rows, buckets), ranges(positions, buckets)
+        return rows, self.pieces[positions]

@@ -1,0 +1,130 @@
+"""What the planner knows of a side: a bounded, seeded sample, and a few exact totals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import shapely
+from pyspark import RDD
+
+from airflow_spatial_skew.cluster.sources import Census, Source
+from airflow_spatial_skew.geometry.compiled import Floats, Ints
+from airflow_spatial_skew.geometry.encoding import naming_rows
+from airflow_spatial_skew.join.keys import Hashes, as_text, has_null, hash_keys
+from airflow_spatial_skew.join.rows import Rows
+from airflow_spatial_skew.join.spec import JoinSpec, Side
+from airflow_spatial_skew.tables.arrow import row_bytes
+from airflow_spatial_skew.tables.splits import Chunk
+
+SAMPLE_ROWS = 100_000
+MAX_SAMPLE_ROWS = 1_000_000
+CHECKED_VERTICES = 1_000_000
+"""How much of a side is checked for validity. Checking costs more than joining."""
+SHAPES_PER_CHECK = 5_000
+POINT_WKB_BYTES = 40
+"""Nothing larger than a point fits in this."""
+
+
+class Drawn(NamedTuple):
+    """The sample of one chunk."""
+
+    columns: dict[str, Any]
+    key_texts: list[pa.Array]
+    checked: int = 0
+    invalid: int = 0
+    srids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Row i stands for weights[i] rows. One that cannot match has a NaN box."""
+
+    rows: int
+    longest: int
+    weights: Floats
+    boxes: Floats
+    vertices: Ints
+    sizes: Floats
+    """Bytes in memory."""
+    parts: Ints
+    hashes: Hashes
+    key_texts: Sequence[pa.ChunkedArray] = ()
+    checked: int = 0
+    invalid: int = 0
+    srids: frozenset[int] = frozenset()
+
+    @cached_property
+    def total_bytes(self) -> float:
+        return float(self.weights @ self.sizes)
+
+    @cached_property
+    def usable(self) -> Ints:
+        return np.flatnonzero(~np.isnan(self.boxes[:, 0]))
+
+    def key_text(self, row: int) -> list[str]:
+        return [column[row].as_py() for column in self.key_texts]
+
+
+def draw_samples(spec: JoinSpec, sources: Sequence[Source], size: int, slots: int) -> tuple[Sample, Sample]:
+    def draw(number: int, source: Source) -> "RDD[tuple[int, Drawn | Census]]":
+        side = replace(spec.sides[number], carried=())
+        # The seeds differ, or a self-join would draw every row together with itself.
+        drawn = source.sample(side.located_by, size, 2 * spec.options.seed + number, partial(_summarise, spec, side), slots)
+        return drawn.map(lambda item: (number, item))
+
+    found = draw(0, sources[0]).union(draw(1, sources[1])).collect()
+    samples = []
+    for side, source in zip(spec.sides, sources, strict=True):
+        payload = source.row_bytes([name for name in side.carried if name not in side.located_by])
+        sample = _assemble([item for number, item in found if number == side.number], payload)
+        if better := source.knowing(sample.rows):
+            sample = _assemble(draw(side.number, better).values().collect(), payload)
+        samples.append(sample)
+    return samples[0], samples[1]
+
+
+def _summarise(spec: JoinSpec, side: Side, chunk: Chunk, weights: Floats) -> Drawn:
+    rows, count = Rows.read(spec, side, chunk), len(weights)
+    columns = {
+        "weights": weights,
+        "boxes": rows.boxes.copy() if side.geometry else np.zeros((count, 4)),
+        "vertices": rows.shapes.vertices if side.geometry else np.zeros(count, np.int32),
+        "sizes": row_bytes(rows.table).astype(float),
+        "parts": np.full(count, chunk.part),
+        "hashes": hash_keys(rows.keys) if side.keys else np.zeros(count, np.uint64),
+    }
+    if side.keys:
+        columns["boxes"][has_null(rows.keys)] = np.nan
+    drawn = Drawn(columns, [as_text(column) for column in rows.keys])
+    if not side.geometry:
+        return drawn
+    # A chunk's share of the budget shrinks with the share of the table that is sampled.
+    budget = 1 / weights.mean()
+    vertices = rows.shapes.vertices
+    checked = np.flatnonzero(vertices)[: max(int(SHAPES_PER_CHECK * budget), 1)]
+    checked = checked[np.cumsum(vertices[checked]) <= max(CHECKED_VERTICES * budget, 1000)]
+    with naming_rows(side.geometry, chunk.describe), np.errstate(invalid="ignore"):
+        objects = rows.shapes.geos(checked[rows.shapes.kinds[checked] > 0])
+        invalid, srids = ~shapely.is_valid(objects), frozenset(shapely.get_srid(objects).tolist()) - {0}
+    return drawn._replace(checked=len(objects), invalid=int(invalid.sum()), srids=srids)
+
+
+def _assemble(items: Sequence[Drawn | Census], payload_bytes: float) -> Sample:
+    drawn = [item for item in items if isinstance(item, Drawn)]
+    census = [item for item in items if isinstance(item, Census)]
+    empty = {"weights": np.empty(0), "boxes": np.empty((0, 4)), "vertices": np.empty(0, int), "sizes": np.empty(0)}
+    empty |= {"parts": np.empty(0, int), "hashes": np.empty(0, np.uint64)}
+    columns: dict[str, Any] = {name: np.concatenate([empty[name], *(part.columns[name] for part in drawn)]) for name in empty}
+    columns["sizes"] += payload_bytes
+    return Sample(
+        rows=sum(part.rows for part in census),
+        longest=max((part.longest for part in census), default=0),
+        key_texts=[pa.chunked_array(parts) for parts in zip(*(part.key_texts for part in drawn), strict=True)],
+        checked=sum(part.checked for part in drawn),
+        invalid=sum(part.invalid for part in drawn),
+        srids=frozenset().union(*(part.srids for part in drawn)),
+        **columns,
+    )

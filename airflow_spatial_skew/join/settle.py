@@ -1,0 +1,82 @@
+"""From a task's events to output rows. A row that other tasks saw too is settled later, by its id."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_spatial_skew.cluster.exchange import Parcel, Post, receive
+from airflow_spatial_skew.geometry.compiled import Flags, Ints
+from airflow_spatial_skew.join.events import NUMBERS, Events
+from airflow_spatial_skew.join.keys import mix
+from airflow_spatial_skew.join.rows import COPY, HOME, ID, PAIR, ROLE, SOLE
+from airflow_spatial_skew.tables.arrow import gather
+from airflow_spatial_skew.tables.splits import CHUNK_BYTES
+
+
+class Claim(NamedTuple):
+    """Either rows that found no match at home, or the ids of rows that matched elsewhere."""
+
+    side: int
+    is_witness: bool
+    parcel: Parcel
+
+
+@dataclass
+class Settler:
+    events: Events
+    _matched: list[Flags] = field(default_factory=lambda: [np.zeros(0, bool), np.zeros(0, bool)])
+    _open: dict[tuple[int, bool], list[pa.Table]] = field(default_factory=dict)
+
+    def rows(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        for table in tables:
+            for settled in self._settle(table) if self.events.has_roll_call else [table]:
+                if settled.num_rows:
+                    yield self.events.joined(settled)
+
+    def claims(self, post: Post, slots: int) -> Iterator[tuple[int, Claim]]:
+        """Call it once `rows` is exhausted."""
+        for (side, is_witness), tables in self._open.items():
+            for table in gather(tables, CHUNK_BYTES):
+                owners = mix(table[ID].to_numpy()) % np.uint64(slots)
+                yield from ((slot, Claim(side, is_witness, parcel)) for slot, parcel in post.scatter(table, owners))
+
+    def _settle(self, table: pa.Table) -> Iterator[pa.Table]:
+        spec, is_pair = self.events.spec, table[ROLE].to_numpy() == PAIR
+        pairs, called = _where(table, is_pair), _where(table, ~is_pair)
+        if spec.writes_pairs:
+            yield pairs
+        for side in (side.number for side in spec.sides if side.preserved):
+            numbers = pairs[NUMBERS[side]].to_numpy()
+            self._flags(side, numbers)[numbers] = True
+            rows = _where(called, np.asarray(called[NUMBERS[side]].is_valid()))
+            numbers, roles = rows[NUMBERS[side]].to_numpy(), rows[ROLE].to_numpy()
+            matched = self._flags(side, numbers)[numbers]
+            yield _where(rows, matched & (roles != COPY) if spec.options.how == "semi" else ~matched & (roles == SOLE))
+            self._open.setdefault((side, False), []).append(_where(rows, ~matched & (roles == HOME)))
+            self._open.setdefault((side, True), []).append(_where(rows.select([ID]), matched & (roles == COPY)))
+
+    def _flags(self, side: int, numbers: Ints) -> Flags:
+        flags, needed = self._matched[side], int(numbers.max(initial=-1)) + 1
+        if needed > len(flags):
+            self._matched[side] = np.pad(flags, (0, 2 * needed - len(flags)))
+        return self._matched[side]
+
+
+def settle_claims(events: Events, claims: Iterable[Claim]) -> Iterator[pa.Table]:
+    received = receive(((claim.side, claim.is_witness), claim.parcel) for claim in claims)
+    for side in (0, 1):
+        witnesses = [table[ID].to_numpy() for label, table in received if label == (side, True)]
+        matched = np.unique(np.concatenate([[-1], *witnesses]))
+        for table in (table for label, table in received if label == (side, False)):
+            ids = table[ID].to_numpy()
+            found = matched[np.searchsorted(matched, ids, "right") - 1] == ids
+            yield events.joined(_where(table, found == (events.spec.options.how == "semi")))
+
+
+def _where(table: pa.Table, mask: Flags) -> pa.Table:
+    if mask.all():
+        return table
+    return table.filter(mask) if mask.any() else table.schema.empty_table()

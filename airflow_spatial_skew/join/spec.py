@@ -1,0 +1,218 @@
+"""A join's options, resolved against the columns of its two sides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from airflow_spatial_skew.geometry.column import GeometryColumn
+from airflow_spatial_skew.model.errors import BadInput, find_column
+from airflow_spatial_skew.model.join import Aggregate, JoinOptions
+from airflow_spatial_skew.tables.arrow import is_bytes, is_text
+
+LEFT, RIGHT = 0, 1
+ALIASES = ("l", "r")
+
+
+class Described(NamedTuple):
+    label: str
+    schema: pa.Schema
+    declared_crs: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Side:
+    number: int
+    label: str
+    schema: pa.Schema
+    geometry: GeometryColumn | None
+    keys: Sequence[str]
+    carried: Sequence[str]
+    """The columns that the output or the condition needs."""
+    preserved: bool
+    """Whether the output depends on which of its rows matched."""
+
+    @property
+    def located_by(self) -> list[str]:
+        return list(dict.fromkeys([*(self.geometry.columns if self.geometry else ()), *self.keys]))
+
+    @property
+    def read(self) -> list[str]:
+        return list(dict.fromkeys([*self.located_by, *self.carried]))
+
+    def alias(self, name: str) -> str:
+        """A carried column's name inside the join, where users' names cannot clash with ours."""
+        return f"{ALIASES[self.number]}{self.carried.index(name)}"
+
+
+class Joined(NamedTuple):
+    """A column of the joined rows. An `on` column has both sources."""
+
+    name: str
+    kind: pa.DataType
+    sources: tuple[str | None, str | None]
+
+
+@dataclass(frozen=True)
+class JoinSpec:
+    options: JoinOptions
+    sides: tuple[Side, Side]
+    key_types: Sequence[pa.DataType]
+    joined: Sequence[Joined]
+    group_by: Sequence[str]
+    aggregates: Sequence[Aggregate]
+    condition_columns: tuple[Sequence[str], Sequence[str]]
+    crs: Mapping[str, str] = field(default_factory=dict)
+    """For the output's declared geometry columns."""
+
+    @property
+    def joined_schema(self) -> pa.Schema:
+        return pa.schema([(column.name, column.kind) for column in self.joined])
+
+    @property
+    def output_schema(self) -> pa.Schema:
+        joined = self.joined_schema
+        if not self.group_by:
+            return joined
+        totals = [(total.name, _aggregate_type(total, joined)) for total in self.aggregates]
+        return pa.schema([*(joined.field(name) for name in self.group_by), *totals])
+
+    @property
+    def writes_pairs(self) -> bool:
+        return self.options.how not in ("semi", "anti")
+
+
+def resolve(options: JoinOptions, left: Described, right: Described) -> JoinSpec:
+    """Refuses all that the columns show to be wrong."""
+    inputs = (left, right)
+    for side in inputs:
+        for name in side.schema.names:
+            find_column(name, side.schema.names, side.label)
+    keys = [[find_column(name, side.schema.names, side.label) for name in dict.fromkeys(options.on)] for side in inputs]
+    key_types = [_key_type(left, one, right, other) for one, other in zip(*keys, strict=True)]
+    geometries = _geometries(options, left, right)
+    available = _all_columns(options, left.schema, right.schema, dict(zip(*keys, strict=True)), key_types)
+
+    def pick(name: str) -> str:
+        return find_column(name, available, f"The {options.how} join of {left.label} and {right.label}")
+
+    group_by = [pick(name) for name in options.group_by]
+    aggregates = [total._replace(column=total.column and pick(total.column)) for total in options.parsed_aggregates]
+    chosen = [*group_by, *(total.column for total in aggregates if total.column)] or list(map(pick, options.columns))
+    joined = [available[name] for name in dict.fromkeys(chosen or available)]
+    written = [*group_by, *(total.name for total in aggregates)] or chosen
+    if repeated := [name for name in written if [other.lower() for other in written].count(name.lower()) > 1]:
+        raise BadInput(f"The output would have two columns named {repeated[0]!r}. List it once, or rename it with AS.")
+    if nested := [name for name in group_by if pa.types.is_nested(available[name].kind)]:
+        raise BadInput(f"{nested[0]!r} is a nested column, which cannot be grouped by. Group by a plain one.")
+
+    tested = _condition_columns(options.condition, left, right)
+    preserved = (options.how in ("left", "full", "semi", "anti"), options.how in ("right", "full"))
+
+    def side_of(number: int) -> Side:
+        needed = [*filter(None, (column.sources[number] for column in joined)), *tested[number]]
+        described, carried = inputs[number], list(dict.fromkeys(needed))
+        return Side(number, *described[:2], geometries[number], keys[number], carried, preserved[number])
+
+    crs = {
+        column.name: inputs[number].declared_crs[source]
+        for column in joined
+        for number, source in enumerate(column.sources)
+        if source in inputs[number].declared_crs and (not group_by or column.name in group_by)
+    }
+    spec = JoinSpec(options, (side_of(LEFT), side_of(RIGHT)), key_types, joined, group_by, aggregates, tested, crs)
+    _ = spec.output_schema
+    return spec
+
+
+def _geometries(options: JoinOptions, left: Described, right: Described) -> list[GeometryColumn | None]:
+    if options.spatial_predicate is None:
+        return [None, None]
+    one = GeometryColumn.find(left.label, left.schema, options.left_geometry, left.declared_crs, "left_geometry")
+    other = GeometryColumn.find(right.label, right.schema, options.right_geometry, right.declared_crs, "right_geometry")
+    check_crs(options, (left.label, one.crs), (right.label, other.crs))
+    return [one, other]
+
+
+def check_crs(options: JoinOptions, *declared: tuple[str, str]) -> None:
+    known = [(label, crs) for label, crs in declared if crs]
+    for label, crs in known:
+        if crs != known[0][1]:
+            raise BadInput(
+                f"{known[0][0]} is in {known[0][1][:80]} and {label} is in {crs[:80]}, so their coordinates "
+                "cannot be compared. Reproject one of them first."
+            )
+    if known and options.distance_unit == "meters":
+        from pyproj import CRS
+
+        if not CRS(known[0][1]).is_geographic:
+            raise BadInput(
+                f"{known[0][0]} is in {known[0][1][:80]}, and meters are measured on longitude and latitude. "
+                "Use distance_unit='crs'."
+            )
+
+
+def _all_columns(
+    options: JoinOptions, left: pa.Schema, right: pa.Schema, keys: Mapping[str, str], key_types: Sequence[pa.DataType]
+) -> dict[str, Joined]:
+    columns = {column.name: Joined(column.name, column.type, (column.name, None)) for column in left}
+    if options.how in ("semi", "anti"):
+        return columns
+    if options.how in ("right", "full"):
+        for (name, other), common in zip(keys.items(), key_types, strict=True):
+            kind = left.field(name).type
+            columns[name] = Joined(name, kind if kind == right.field(other).type else common, (name, other))
+    taken = {name.lower() for name in left.names}
+    for column in right:
+        if column.name not in keys.values():
+            name = column.name
+            while name.lower() in taken or (name != column.name and name.lower() in map(str.lower, right.names)):
+                name += "_right"
+            taken.add(name.lower())
+            columns[name] = Joined(name, column.type, (None, column.name))
+    return columns
+
+
+def _key_type(left: Described, one: str, right: Described, other: str) -> pa.DataType:
+    kinds = left.schema.field(one).type, right.schema.field(other).type
+    families = [
+        (pa.types.is_integer, pa.int64()),
+        (pa.types.is_floating, pa.float64()),
+        (is_text, pa.large_string()),
+        (is_bytes, pa.large_binary()),
+    ]
+    for is_member, common in families:
+        if all(map(is_member, kinds)):
+            return common
+    if all(map(pa.types.is_decimal, kinds)):
+        return pa.decimal128(38, max(kind.scale for kind in kinds))
+    if kinds[0] == kinds[1] and not pa.types.is_nested(kinds[0]):
+        return kinds[0]
+    raise BadInput(
+        f"The key {one!r} is {kinds[0]} in {left.label} and {kinds[1]} in {right.label}, which cannot be compared "
+        "exactly. Store both as one plain type, or compare them in `condition` with a cast."
+    )
+
+
+def _condition_columns(condition: str | None, left: Described, right: Described) -> tuple[list[str], list[str]]:
+    if not condition:
+        return [], []
+    from airflow_spatial_skew.tables import sql
+
+    sql.check_columns(condition, {"l": (left.label, left.schema.names), "r": (right.label, right.schema.names)})
+    return sql.mentioned(condition, left.schema.names), sql.mentioned(condition, right.schema.names)
+
+
+def _aggregate_type(total: Aggregate, joined: pa.Schema) -> pa.DataType:
+    if total.function == "count":
+        return pa.int64()
+    kind = joined.field(total.column).type
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    if total.function in ("min", "max") and not pa.types.is_nested(kind) and kind != pa.uuid():
+        return kind
+    if not is_number:
+        raise BadInput(f"{total.function} cannot be taken of {total.column!r}, of type {kind}. Choose another column.")
+    if total.function == "mean" or pa.types.is_floating(kind):
+        return pa.float64()
+    return pa.decimal128(min(kind.precision + 10, 38), kind.scale) if pa.types.is_decimal(kind) else pa.int64()

@@ -1,0 +1,207 @@
+"""One task of the join stage, in bounded memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+import shapely
+from pyspark import Broadcast
+
+from airflow_spatial_skew.cluster.exchange import Parcel, receive, unpack
+from airflow_spatial_skew.cluster.meter import Counts, setting_up
+from airflow_spatial_skew.cluster.sources import task_number
+from airflow_spatial_skew.geometry.index import PLANE, BoxIndex, z_order
+from airflow_spatial_skew.geometry.predicates import Relation
+from airflow_spatial_skew.join.events import Events
+from airflow_spatial_skew.join.kernel import candidates, matches
+from airflow_spatial_skew.join.plan import Plan
+from airflow_spatial_skew.join.route import Label
+from airflow_spatial_skew.join.rows import COPY, HOME, ID, SOLE, Rows, with_roles
+from airflow_spatial_skew.join.spec import JoinSpec
+from airflow_spatial_skew.join.tiles import equal_grid
+from airflow_spatial_skew.tables.arrow import row_bytes, runs_within
+from airflow_spatial_skew.tables.splits import CHUNK_BYTES, Chunk
+
+BLOCK_BYTES = 128 << 20
+"""The most of a piece's smaller side that is decoded at once."""
+
+
+class Shared:
+    """Rows that every task needs. A worker decodes and indexes them once, for all the tasks that it runs."""
+
+    def __init__(self, parcels: Sequence[tuple[int, Parcel]]) -> None:
+        self._parcels = parcels
+        self._rows: list[Rows | None] | None = None
+
+    def rows(self, spec: JoinSpec) -> list[Rows | None]:
+        if self._rows is None:
+            tables = [[unpack(parcel) for side, parcel in self._parcels if side == number] for number in (0, 1)]
+            self._rows = [
+                Rows(spec, side, pa.concat_tables(parts).combine_chunks()) if parts else None
+                for side, parts in zip(spec.sides, tables, strict=True)
+            ]
+            self._parcels = ()
+            for rows in self._rows:
+                _ = rows and rows.side.geometry and (rows.index, rows.shapes.edges)
+        return self._rows
+
+
+@dataclass(frozen=True)
+class JoinStage:
+    events: Events
+    tasks: int
+    shared: "Broadcast[Shared] | None"
+
+    def join_pieces(self, plan: Plan, parcels: Iterable[tuple[Label, Parcel]], counts: Counts) -> Iterator[pa.Table]:
+        number = task_number()
+        if number == plan.tasks:  # The partition that carried the giants to the driver.
+            return
+        task, pieces = _Task(self, counts), range(*plan.task_starts[number : number + 2])
+        sides: list[list[list[pa.Table]]] = [[[], []] for _ in pieces]
+        for label, table in receive(parcels):
+            assert label.sizes is not None
+            counts["bytes_in"] += table.nbytes
+            ends = np.cumsum(label.sizes)
+            for at in np.flatnonzero(label.sizes):
+                sides[at][label.side].append(table.slice(ends[at] - label.sizes[at], label.sizes[at]))
+        for piece, tables in zip(pieces, sides, strict=True):
+            cell, shared = plan.piece_cells[piece], list(task.shared)
+            if cell == plan.idle_cell:
+                yield from (event for side in (0, 1) for event in task.stream(task.chunks(side, tables[side]), []))
+                continue
+            if plan.piece_salts[piece]:  # A giant on the dealt side is dealt to the first bucket.
+                shared[plan.dealt[cell]] = None
+            yield from task.join_piece(tables, shared, plan.tile_of(piece))
+        yield from task.call_shared()
+
+    def join_stream(self, side: int, chunks: Iterator[Chunk], counts: Counts) -> Iterator[pa.Table]:
+        """Join rows straight from their source to a side that is shared whole."""
+        task, spec = _Task(self, counts), self.events.spec
+
+        def read(chunk: Chunk) -> Rows:
+            rows = Rows.read(spec, spec.sides[side], chunk)
+            return task.admit(rows.extended(with_roles(rows.side, rows.table, chunk.ids, SOLE)))
+
+        yield from task.stream(map(read, chunks), list(filter(None, [task.shared[1 - side]])))
+        yield from task.call_shared()
+
+
+class _Task:
+    def __init__(self, stage: JoinStage, counts: Counts) -> None:
+        self.stage, self.events, self.spec, self.counts = stage, stage.events, stage.events.spec, counts
+        counts.update({"rows_in": 0, "rows_out": 0, "bytes_in": 0})
+        with setting_up(counts):
+            warm_up()
+            self.shared = stage.shared.value.rows(self.spec) if stage.shared else [None, None]
+        self.numbered = [len(rows or ()) for rows in self.shared]
+
+    def admit(self, rows: Rows) -> Rows:
+        """Number the rows, and count them in."""
+        first, side = self.numbered[rows.side.number], rows.side.number
+        self.numbered[side] += len(rows)
+        self.counts["rows_in"] += len(rows)
+        self.counts["vertices"] += len(rows.shapes.xy) if rows.side.geometry else 0
+        return rows.extended(rows.table, first)
+
+    def chunks(self, side: int, tables: list[pa.Table]) -> Iterator[Rows]:
+        for table in _in_chunks(tables, CHUNK_BYTES):
+            yield self.admit(Rows(self.spec, self.spec.sides[side], table.combine_chunks()))
+
+    def join_piece(
+        self, tables: list[list[pa.Table]], shared: list[Rows | None], tile: tuple[float, ...]
+    ) -> Iterator[pa.Table]:
+        sizes = [sum(table.nbytes for table in side) for side in tables]
+        held = int(sizes[1] <= sizes[0])
+        streamed = 1 - held
+        if sizes[held] > BLOCK_BYTES:
+            yield from self._join_in_blocks(held, tables, shared, tile)
+            return
+        rows = [self.admit(Rows(self.spec, self.spec.sides[held], table)) for table in _in_chunks(tables[held], None)]
+        others = [*rows, *filter(None, [shared[held]])]
+        yield from self.stream(self.chunks(streamed, tables[streamed]), others, tile)
+        yield from self._finish(others, rows, shared[streamed], tile)
+
+    def _finish(
+        self, others: list[Rows], own: list[Rows], giants: Rows | None, tile: tuple[float, ...]
+    ) -> Iterator[pa.Table]:
+        for rows in others if giants else ():
+            assert giants is not None
+            yield from self._pairs(giants, rows, tile)
+        for rows in own:
+            yield from self.events.roll_call(rows)
+
+    def _join_in_blocks(
+        self, held: int, tables: list[list[pa.Table]], shared: list[Rows | None], tile: tuple[float, ...]
+    ) -> Iterator[pa.Table]:
+        """For a piece that the sample underestimated: cut its smaller side again, into compact blocks."""
+        streamed, side = 1 - held, self.spec.sides[held]
+        giants = list(filter(None, [shared[held]]))
+        # Only the tables are kept, which are mapped from disk, so that each block starts with nothing decoded.
+        views = _in_chunks(tables[streamed], CHUNK_BYTES)
+        chunks = [replace(self.admit(Rows(self.spec, self.spec.sides[streamed], table))) for table in views]
+        parts = list(_in_chunks(tables[held], CHUNK_BYTES))
+        order = np.arange(sum(map(len, parts)))
+        if side.geometry:
+            order = z_order(np.nan_to_num(np.concatenate([Rows(self.spec, side, part).boxes for part in parts])))
+        starts = np.cumsum([0, *map(len, parts)])
+        for run in runs_within(np.concatenate([row_bytes(part) for part in parts])[order], BLOCK_BYTES):
+            chosen = np.sort(order[run])
+            taken = zip(parts, starts, np.split(chosen, np.searchsorted(chosen, starts[1:-1])), strict=False)
+            table = pa.concat_tables([part.take(rows - start) for part, start, rows in taken])
+            block = self.admit(Rows(self.spec, side, table.combine_chunks()))
+            for chunk in chunks:
+                yield from self._pairs(_loaded(chunk), block, tile)
+            yield from self._finish([block], [block], shared[streamed], tile)
+        yield from self.stream(map(_loaded, chunks), giants, tile)
+        yield from self._finish(giants, [], shared[streamed], tile)
+
+    def stream(
+        self, chunks: Iterable[Rows], others: list[Rows], tile: tuple[float, ...] = PLANE
+    ) -> Iterator[pa.Table]:
+        for rows in chunks:
+            for other in others:
+                yield from self._pairs(rows, other, tile)
+            yield from self.events.roll_call(rows)
+
+    def call_shared(self) -> Iterator[pa.Table]:
+        for rows in filter(None, self.shared):
+            if rows.side.preserved:
+                at_home = rows.table[ID].to_numpy() % self.stage.tasks == task_number()
+                yield from self.events.roll_call(rows, np.where(at_home, HOME, COPY))
+
+    def _pairs(self, one: Rows, other: Rows, tile: tuple[float, ...]) -> Iterator[pa.Table]:
+        left, right = (other, one) if one.side.number else (one, other)
+        for pairs in candidates(left, right, tile):
+            found = matches(left, right, pairs)
+            self.counts["candidates"] += len(pairs[0])
+            self.counts["rows_out"] += len(found[0])
+            if len(found[0]):
+                yield from self.events.pairs(left, right, found)
+
+
+def _loaded(rows: Rows) -> Rows:
+    return replace(rows, table=rows.table.combine_chunks())
+
+
+def _in_chunks(tables: list[pa.Table], limit: int | None) -> Iterator[pa.Table]:
+    """Without a limit, one contiguous table. With one, views of about that size."""
+    if not tables:
+        return
+    table = pa.concat_tables(tables)
+    if limit is None or table.nbytes <= limit:
+        yield table.combine_chunks()
+        return
+    sizes = np.concatenate([row_bytes(part) for part in tables])
+    yield from (table[run] for run in runs_within(sizes, limit))
+
+
+@cache
+def warm_up() -> None:
+    """Load the compiled loops, or compile them on a new machine, so that no task's time includes it."""
+    relation = Relation("intersects")
+    shapes = relation.read(pa.array([shapely.box(0, 0, 1, 1).wkb, shapely.Point(0, 0).wkb]))
+    equal_grid(shapes.boxes[0], 2).reached_by(shapes.boxes)
+    for lefts, rights in BoxIndex(shapes.boxes).overlaps(BoxIndex(shapes.boxes)):
+        relation.holds(shapes, lefts, shapes, rights)

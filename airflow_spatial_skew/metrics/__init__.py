@@ -1,0 +1,1 @@
+"""Spark's task metrics, as task records."""

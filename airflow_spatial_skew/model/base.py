@@ -1,0 +1,64 @@
+"""What all requests and results share."""
+
+import csv
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from airflow_spatial_skew.model.errors import BadInput
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [name.strip() for row in csv.reader([value], skipinitialspace=True) for name in row if name.strip()]
+    return value
+
+
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+"""A list, or one text with commas between its items."""
+
+Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+"""Lets a choice be typed in any letter case."""
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Request(Model):
+    """Options, declared once: operators and commands derive their arguments from these fields."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    kind: ClassVar[str]
+    """The module of `airflow_spatial_skew.jobs` that carries the request out."""
+
+    @classmethod
+    def build(cls, **options: Any) -> Self:
+        """The request, or one `BadInput` that names every fault. An option that is None takes its default."""
+        try:
+            return cls(**{name: value for name, value in options.items() if value is not None})
+        except ValidationError as error:
+            faults = (
+                f"{fault['loc'][0]}={fault['input']!r}: {fault['msg']}." if fault["loc"] else fault["msg"]
+                for fault in error.errors()
+            )
+            raise BadInput(" ".join(faults)) from None
+
+
+class Result(Model):
+    """What a run leaves in the runs table."""
+
+    run_id: str
+    subject: str
+    """The table that the run is about: for a join, its output."""
+    seconds: float = 0
+    warnings: list[str] = []
+
+    @property
+    def balance_ratio(self) -> float | None:
+        return None
+
+    def summary(self) -> dict[str, Any]:
+        """The part that is small enough for XCom."""
+        return self.model_dump(mode="json")

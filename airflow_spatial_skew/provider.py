@@ -1,0 +1,14 @@
+"""What Airflow's provider discovery reads."""
+
+from typing import Any
+
+from airflow_spatial_skew import __version__
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "airflow-spatial-skew",
+        "name": "Spatial Skew",
+        "description": "Balanced, exact spatial joins on Spark, Sedona and Iceberg.",
+        "versions": [__version__],
+    }

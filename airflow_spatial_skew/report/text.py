@@ -1,0 +1,45 @@
+"""Results as text for a terminal or a task log."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from airflow_spatial_skew.model.join_result import JoinResult
+
+BAR_WIDTH = 40
+
+
+def histogram(seconds: Sequence[float], bins: int = 8) -> str:
+    counts, edges = np.histogram(seconds, bins, (0, max(seconds, default=0) or 1))
+    bars = ("#" * int(np.ceil(count / max(counts.max(), 1) * BAR_WIDTH)) for count in counts)
+    return "\n".join(
+        f"  {low:7.2f} to {high:7.2f} s | {bar} {count or ''}".rstrip()
+        for low, high, bar, count in zip(edges, edges[1:], bars, counts, strict=False)
+    )
+
+
+def task_histogram(result: JoinResult) -> str:
+    return histogram([task.work_seconds for stage in result.stages if stage.is_join for task in stage.tasks])
+
+
+def describe_join(result: JoinResult) -> str:
+    plan = result.plan
+    lines = [
+        f"{side.table}: {side.rows:,} rows at snapshot {side.snapshot_id}, read by {side.reader}"
+        for side in (result.left, result.right)
+    ]
+    lines.append(f"Strategy {plan.strategy} with {plan.tasks:,} tasks: {plan.reason}.")
+    if plan.tiles:
+        salted = sum(len(tile.tasks) > 1 for tile in plan.tiles)
+        lines.append(f"{len(plan.tiles):,} {'hot keys' if plan.hot_keys else 'tiles'}, {salted:,} of them salted.")
+    if result.committed:
+        ratio = "unknown" if result.balance_ratio is None else f"{result.balance_ratio:.1f}x"
+        lines.append(f"Wrote {result.rows:,} rows to {result.subject} (snapshot {result.snapshot_id}).")
+        lines.append(f"Took {result.seconds:.1f} s. Slowest task over typical: {ratio}. Run {result.run_id}.")
+    else:
+        if plan.estimated_rows is not None:
+            lines.append(f"Estimated candidate pairs: {plan.estimated_rows:,}.")
+        if plan.estimated_ratio is not None:
+            lines.append(f"Estimated dearest task over the mean: {plan.estimated_ratio:.1f}x.")
+        lines.append("Nothing was joined or written.")
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in result.warnings)])

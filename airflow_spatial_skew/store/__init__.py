@@ -1,0 +1,1 @@
+"""The catalog, and our own state in it."""

@@ -1,0 +1,53 @@
+"""The runs table: every job's result, or the reason why it has none."""
+
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from airflow_spatial_skew.model.base import Result
+from airflow_spatial_skew.model.errors import BadInput, SpatialSkewError
+from airflow_spatial_skew.store.catalog import Lake
+from airflow_spatial_skew.store.state import Row, StateTable
+
+R = TypeVar("R", bound=Result)
+
+SUCCEEDED, REFUSED, FAILED = "succeeded", "refused", "failed"
+_COLUMNS = [
+    ("run_id", pa.string()),
+    ("origin", pa.string()),
+    ("kind", pa.string()),
+    ("subject", pa.string()),
+    ("status", pa.string()),
+    ("seconds", pa.float64()),
+    ("ratio", pa.float64()),
+    ("error", pa.string()),
+    ("result", pa.string()),
+]
+
+
+class Runs:
+    def __init__(self, lake: Lake) -> None:
+        self.table = StateTable(lake, "runs", _COLUMNS)
+
+    def record(self, kind: str, origin: str, result: Result) -> None:
+        row = {"run_id": result.run_id, "origin": origin, "kind": kind, "subject": result.subject, "status": SUCCEEDED}
+        figures = {"seconds": result.seconds, "ratio": result.balance_ratio, "result": result.model_dump_json()}
+        self.table.append([row | figures])
+
+    def record_error(self, kind: str, origin: str, run_id: str, error: SpatialSkewError) -> None:
+        status = REFUSED if isinstance(error, BadInput) else FAILED
+        self.table.append([{"run_id": run_id, "origin": origin, "kind": kind, "status": status, "error": str(error)}])
+
+    def find(self, run_id: str, result_type: type[R], **equal: Any) -> R | None:
+        rows = self.table.read(["result"], run_id=run_id, status=SUCCEEDED, **equal)
+        return result_type.model_validate_json(rows[0]["result"]) if rows else None
+
+    def errors(self, run_id: str) -> list[SpatialSkewError]:
+        """Why each failed attempt of the run failed, oldest first."""
+        rows = self.table.read(["status", "error"], run_id=run_id)
+        kinds = {REFUSED: BadInput, FAILED: SpatialSkewError}
+        return [kinds[row["status"]](row["error"]) for row in rows if row["status"] in kinds]
+
+    def history(self, **equal: Any) -> list[Row]:
+        """The runs that succeeded, oldest first, without their bulky results."""
+        return self.table.read(["run_id", "kind", "subject", "seconds", "ratio"], status=SUCCEEDED, **equal)

@@ -1,0 +1,1 @@
+"""Users' Iceberg tables as Arrow, without a JVM."""

@@ -1,0 +1,93 @@
+"""Small tools for Arrow tables that tasks share."""
+
+from collections.abc import Iterable, Iterator
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The table's columns, in order, under the schema's names and types."""
+    columns = [_cast(column, field.type) for column, field in zip(table.columns, schema, strict=True)]
+    return pa.Table.from_arrays(columns, schema=schema) if columns else table
+
+
+def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    if column.type == kind:
+        return column
+    # Spark has no UUID type, and shows Iceberg's as text.
+    if kind == pa.uuid() and is_text(column.type):
+        return pa.chunked_array([pa.array([text and UUID(text).bytes for text in column.to_pylist()], kind)])
+    if column.type == pa.uuid() and is_text(kind):
+        return pa.chunked_array([pa.array([value and str(value) for value in column.to_pylist()], kind)])
+    return column.cast(kind)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def whole(column: pa.ChunkedArray | pa.Array) -> pa.Array:
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def row_bytes(table: pa.Table) -> NDArray[np.int64]:
+    """About how many bytes each row takes once its dictionaries are spelled out."""
+    sizes = np.zeros(table.num_rows, np.int64)
+    for column in table.columns:
+        sizes += _value_bytes(whole(column))
+    return sizes
+
+
+def _value_bytes(values: pa.Array) -> NDArray[np.int64] | int:
+    if pa.types.is_dictionary(values.type):
+        lengths = pc.binary_length(values.dictionary).take(values.indices)
+    elif is_text(values.type) or is_bytes(values.type):
+        lengths = pc.binary_length(values)
+    else:
+        return int(values.nbytes // max(len(values), 1))
+    return np.asarray(lengths.fill_null(0), np.int64) + 8
+
+
+def runs_within(sizes: NDArray[np.int64], limit: int) -> Iterator[slice]:
+    """Consecutive runs of rows, each of at most `limit` in total, or of one row."""
+    totals, start = np.cumsum(sizes), 0
+    while start < len(sizes):
+        stop = max(int(np.searchsorted(totals, limit + totals[start] - sizes[start], "right")), start + 1)
+        yield slice(start, stop)
+        start = stop
+
+
+def gather(tables: Iterable[pa.Table], limit: int) -> Iterator[pa.Table]:
+    """Concatenate small tables until they hold `limit` bytes."""
+    held: list[pa.Table] = []
+    size = 0
+    for table in tables:
+        if table.num_rows:
+            held.append(table)
+            size += table.nbytes
+        if size >= limit:
+            yield pa.concat_tables(held)
+            held, size = [], 0
+    if held:
+        yield pa.concat_tables(held)
+
+
+def to_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def from_bytes(data: bytes | pa.Buffer) -> pa.Table:
+    return pa.ipc.open_stream(data).read_all()

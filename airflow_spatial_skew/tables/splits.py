@@ -1,0 +1,169 @@
+"""How a task reads Parquet row groups itself. It imports no PyIceberg, which is slow to load."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from pyarrow.fs import FileSystem
+
+from airflow_spatial_skew.model.errors import SpatialSkewError
+from airflow_spatial_skew.tables.arrow import conform
+
+POSITION_BITS = 40
+CHUNK_BYTES = 32 << 20
+CHUNK_ROWS = 1 << 19
+_GOLDEN = (5**0.5 - 1) / 2
+_POSITION = "\0position"
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some rows of an input."""
+
+    table: pa.Table
+    part: int
+    """The split or Spark partition that they come from."""
+    positions: NDArray[np.int64]
+    describe: Callable[[int], str]
+    """Names one of the rows, for an error message."""
+
+    @property
+    def ids(self) -> NDArray[np.int64]:
+        """Unique in the input, and the same when a task is retried."""
+        return self.positions + (self.part << POSITION_BITS)
+
+    def take(self, rows: NDArray[np.intp]) -> "Chunk":
+        return Chunk(self.table.take(rows), self.part, self.positions[rows], lambda row: self.describe(int(rows[row])))
+
+
+@dataclass(frozen=True)
+class Split:
+    """One of the runs of row groups that a file is cut into. Usually it is a single row group."""
+
+    number: int
+    filesystem: FileSystem
+    path: str
+    run: int
+    runs: int
+    rows: int
+    """An estimate."""
+    size: int
+    share: tuple[float, float] = (0, 1)
+    """The part of its rows to read. Rows are dealt evenly, so each share of a sorted file costs alike."""
+
+
+@dataclass(frozen=True)
+class SplitReader:
+    schema: pa.Schema
+    field_ids: Mapping[str, int]
+    partition_columns: frozenset[str]
+    where: pc.Expression | None = None
+    where_columns: Sequence[str] = ()
+
+    def read(self, split: Split, columns: Sequence[str], chunk_rows: int = CHUNK_ROWS) -> Iterator[Chunk]:
+        schema = pa.schema([self.schema.field(name) for name in dict.fromkeys([*columns, *self.where_columns])])
+        with _open(split) as file:
+            stored = self._stored_names(file, split)
+            groups = _row_groups(file, split)
+            present = [stored[name] for name in schema.names if name in stored]
+            if not groups:
+                return
+            position = 0
+            for batch in file.iter_batches(_batch_rows(file, groups, chunk_rows), groups, present, use_threads=False):
+                arrays = [
+                    batch[stored[field.name]] if field.name in stored else pa.nulls(batch.num_rows, field.type)
+                    for field in schema
+                ]
+                table = conform(pa.Table.from_arrays(arrays, schema.names), schema)
+                table, positions = self._keep(table, np.arange(position, position + batch.num_rows), split.share)
+                position += batch.num_rows
+                if table.num_rows:
+                    yield Chunk(table.select(columns), split.number, positions, self._describer(split, positions))
+
+    def _stored_names(self, file: pq.ParquetFile, split: Split) -> dict[str, str]:
+        """Columns are found by field id: a file keeps the names that they had when it was written."""
+        by_id = {int((field.metadata or {}).get(b"PARQUET:field_id", -1)): field.name for field in file.schema_arrow}
+        stored = {name: by_id[field_id] for name, field_id in self.field_ids.items() if field_id in by_id}
+        if -1 in by_id or not self.partition_columns <= stored.keys():
+            raise SpatialSkewError(
+                f"{split.path} lacks field ids or a partition column, which Iceberg's writers store. "
+                "Set spark.spatial_skew.direct=false, so that Spark reads it."
+            )
+        return stored
+
+    def _keep(
+        self, table: pa.Table, positions: NDArray[np.int64], share: tuple[float, float]
+    ) -> tuple[pa.Table, NDArray[np.int64]]:
+        if share != (0, 1):
+            lots = positions * _GOLDEN
+            lots -= np.floor(lots)
+            mine = np.flatnonzero((lots >= share[0]) & (lots < share[1]))
+            table, positions = table.take(mine), positions[mine]
+        if self.where is not None:
+            table = table.append_column(_POSITION, pa.array(positions)).filter(self.where)
+            positions = table[_POSITION].to_numpy()
+        return table, positions
+
+    def _describer(self, split: Split, positions: NDArray[np.int64]) -> Callable[[int], str]:
+        def describe(row: int) -> str:
+            position, label = int(positions[row]), label_column(self.schema)
+            with _open(split) as file:
+                before = sum(file.metadata.row_group(group).num_rows for group in range(_row_groups(file, split)[0]))
+            place = f"row {before + position + 1:,} of {split.path}"
+            for chunk in replace(self, where=None).read(replace(split, share=(0, 1)), [label]) if label else ():
+                if position <= chunk.positions[-1]:
+                    return f"{place}, where {label} = {chunk.table[0][position - chunk.positions[0]].as_py()!r}"
+            return place
+
+        return describe
+
+
+def label_column(schema: pa.Schema) -> str | None:
+    """The column by which a person most likely knows a row."""
+    plain = [field.name for field in schema if pa.types.is_integer(field.type) or "string" in str(field.type)[:12]]
+    return next((name for name in plain if name.lower().endswith("id")), plain[0] if plain else None)
+
+
+def _open(split: Split) -> pq.ParquetFile:
+    return pq.ParquetFile(split.path, filesystem=split.filesystem, buffer_size=1 << 20, pre_buffer=False)
+
+
+def _row_groups(file: pq.ParquetFile, split: Split) -> list[int]:
+    """The runs cover the file exactly once, even if the manifest's split offsets are wrong."""
+    count = file.num_row_groups
+    return list(range(count * split.run // split.runs, count * (split.run + 1) // split.runs))
+
+
+def _batch_rows(file: pq.ParquetFile, groups: Sequence[int], most: int) -> int:
+    stats = [file.metadata.row_group(group) for group in groups]
+    width = max((group.total_byte_size / max(group.num_rows, 1) for group in stats), default=1)
+    return int(min(max(CHUNK_BYTES / max(width, 1), 1), most))
+
+
+def deal_whole(splits: Sequence[Split], tasks: int) -> list[list[Split]]:
+    """At most `tasks` runs of splits, of about equal size."""
+    sizes = np.array([split.size + 1 for split in splits], float)
+    owners = ((np.cumsum(sizes) - sizes / 2) / max(sizes.sum(), 1) * tasks).astype(int)
+    hands: dict[int, list[Split]] = {}
+    for split, owner in zip(splits, owners, strict=True):
+        hands.setdefault(owner, []).append(split)
+    return list(hands.values()) or [[]]
+
+
+def deal_evenly(splits: Sequence[Split], costs: NDArray[np.float64], tasks: int) -> list[list[Split]]:
+    """Lay the splits end to end by cost, and cut that line into `tasks` equal lengths."""
+    hands: list[list[Split]] = [[] for _ in range(tasks)]
+    costs = costs + costs.sum() * 1e-9 + 1e-9
+    ends = np.cumsum(costs) / costs.sum() * tasks
+    for split, start, end in zip(splits, [0, *ends[:-1]], ends, strict=False):
+        owners = range(min(int(start), tasks - 1), min(int(end), tasks - 1) + 1)
+        # A sliver is not worth reading a row group for.
+        cuts = [0, *(round((owner - start) / (end - start), max(len(str(len(owners))), 2)) for owner in owners[1:]), 1]
+        for owner, low, high in zip(owners, cuts, cuts[1:], strict=False):
+            if high > low:
+                hands[owner].append(replace(split, share=(low, high)))
+    return hands

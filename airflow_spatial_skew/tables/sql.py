@@ -1,0 +1,183 @@
+"""The part of Spark SQL that Arrow and Iceberg evaluate exactly as Spark does. Spark gets the rest."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from functools import reduce
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import sqlglot
+from pyiceberg import expressions as ice
+from sqlglot import exp
+
+from airflow_spatial_skew.model.errors import BadInput, find_column
+
+Scope = Mapping[tuple[str, ...], pa.Field]
+"""The Arrow field behind each name that may be written, such as ("day",) or ("l", "day"), in lower case."""
+
+_Compare = Callable[[Any, Any], Any]
+_OPERATORS: dict[type[exp.Expr], tuple[_Compare, _Compare]] = {  # as written, and with its operands swapped
+    exp.EQ: (operator.eq, operator.eq),
+    exp.NEQ: (operator.ne, operator.ne),
+    exp.LT: (operator.lt, operator.gt),
+    exp.LTE: (operator.le, operator.ge),
+    exp.GT: (operator.gt, operator.lt),
+    exp.GTE: (operator.ge, operator.le),
+}
+_ICEBERG: dict[_Compare, Any] = {
+    operator.eq: ice.EqualTo,
+    operator.ne: ice.NotEqualTo,
+    operator.lt: ice.LessThan,
+    operator.le: ice.LessThanOrEqual,
+    operator.gt: ice.GreaterThan,
+    operator.ge: ice.GreaterThanOrEqual,
+}
+
+
+class Filter(NamedTuple):
+    arrow: pc.Expression
+    iceberg: ice.BooleanExpression | None
+    """None if two columns are compared."""
+
+
+class _NeedsSpark(Exception):
+    pass
+
+
+def scope_of(schema: pa.Schema) -> Scope:
+    names = [name.lower() for name in schema.names]
+    return {(name,): field for name, field in zip(names, schema, strict=True) if names.count(name) == 1}
+
+
+def mentioned(sql: str, columns: Iterable[str]) -> list[str]:
+    """Every column that the SQL might use."""
+    try:
+        words = {word for token in sqlglot.tokenize(sql, "spark") for word in (token.text, *token.text.split())}
+    except sqlglot.TokenError:
+        raise BadInput(f"{sql!r} is not SQL: a quote is left open. Close it.") from None
+    lowered = {word.lower() for word in words}
+    return [name for name in columns if name.lower() in lowered]
+
+
+def check_columns(sql: str, tables: Mapping[str, tuple[str, list[str]]]) -> None:
+    """Refuse unknown columns before Spark starts. `tables` gives each alias's table and columns."""
+    tree = _parse(sql)
+    if tree is None or tree.find(exp.Lambda, exp.Select):
+        return
+    for column in tree.find_all(exp.Column):
+        first, *rest = (part.name for part in column.parts)
+        if rest and first.lower() in tables:
+            owner, names = tables[first.lower()]
+            find_column(rest[0], names, owner)
+        else:
+            owners = " joined to ".join(owner for owner, _ in tables.values())
+            find_column(first, [name for _, names in tables.values() for name in names], f"In {sql!r}: {owners}")
+
+
+def translate(sql: str, scope: Scope) -> Filter | None:
+    """Comparisons, IN, BETWEEN and null tests under AND and OR; None for anything else. Times are read as UTC."""
+    try:
+        return _translate(_parse(sql), scope)
+    except _NeedsSpark:
+        return None
+
+
+def _parse(sql: str) -> exp.Expr | None:
+    with suppress(sqlglot.ParseError, sqlglot.TokenError):
+        statements = sqlglot.parse(sql, "spark")
+        return statements[0] if len(statements) == 1 else None
+    return None
+
+
+def _translate(node: exp.Expr | None, scope: Scope) -> Filter:
+    if isinstance(node, exp.Paren):
+        return _translate(node.this, scope)
+    if isinstance(node, exp.And | exp.Or):
+        return _combine(isinstance(node, exp.And), [_translate(part, scope) for part in node.flatten()])
+    if isinstance(node, exp.Between) and not node.args.get("symmetric"):
+        low, high = node.args["low"], node.args["high"]
+        return _combine(True, [_compare(node.this, exp.GTE, low, scope), _compare(node.this, exp.LTE, high, scope)])
+    if isinstance(node, exp.In) and node.expressions and not pa.types.is_floating(_field(node.this, scope).type):
+        field = _field(node.this, scope)
+        values = [_literal(item, field.type) for item in node.expressions]
+        listed = ice.In(term=field.name, values={_for_iceberg(value) for value in values})
+        return Filter(pc.field(field.name).isin(pa.array(values, field.type)), listed)
+    test = node.this if isinstance(node, exp.Not) else node
+    if isinstance(test, exp.Is) and isinstance(test.expression, exp.Null):
+        name = _field(test.this, scope).name
+        if (test is node) != bool(test.args.get("negate")):
+            return Filter(pc.field(name).is_null(), ice.IsNull(term=name))
+        return Filter(pc.field(name).is_valid(), ice.NotNull(term=name))
+    if node is not None and type(node) in _OPERATORS:
+        return _compare(node.this, type(node), node.expression, scope)
+    raise _NeedsSpark
+
+
+def _combine(conjunction: bool, parts: list[Filter]) -> Filter:
+    arrow = reduce(operator.and_ if conjunction else operator.or_, (part.arrow for part in parts))
+    icebergs = [part.iceberg for part in parts if part.iceberg is not None]
+    return Filter(arrow, (ice.And if conjunction else ice.Or)(*icebergs) if len(icebergs) == len(parts) else None)
+
+
+def _compare(first: exp.Expr, kind: type[exp.Expr], second: exp.Expr, scope: Scope) -> Filter:
+    swapped = not isinstance(first, exp.Column)
+    compare = _OPERATORS[kind][swapped]
+    field, other = _field(second if swapped else first, scope), first if swapped else second
+    column = pc.field(field.name)
+    if isinstance(other, exp.Column):
+        peer = _field(other, scope)
+        integers = pa.types.is_integer(field.type) and pa.types.is_integer(peer.type)
+        if not (integers or peer.type == field.type) or pa.types.is_floating(field.type):
+            raise _NeedsSpark
+        return Filter(compare(column, pc.field(peer.name)), None)
+    value = _literal(other, field.type)
+    arrow = compare(column, pa.scalar(value, field.type))
+    iceberg = _ICEBERG[compare](term=field.name, value=_for_iceberg(value))
+    if compare is operator.ne:  # Iceberg counts a null as unequal, and SQL does not
+        iceberg = ice.And(ice.NotNull(term=field.name), iceberg)
+    if pa.types.is_floating(field.type) and compare in (operator.gt, operator.ge):  # Spark puts NaN above all
+        return Filter(arrow | column.is_nan(), ice.Or(iceberg, ice.IsNaN(term=field.name)))
+    return Filter(arrow, iceberg)
+
+
+def _field(node: exp.Expr, scope: Scope) -> pa.Field:
+    field = scope.get(tuple(part.name.lower() for part in node.parts)) if isinstance(node, exp.Column) else None
+    if field is None or "." in field.name or pa.types.is_nested(field.type) or field.type == pa.uuid():
+        raise _NeedsSpark
+    return field
+
+
+def _literal(node: exp.Expr, kind: pa.DataType) -> Any:
+    if isinstance(node, exp.Cast) and pa.types.is_temporal(kind):
+        wanted = ("date",) if pa.types.is_date(kind) else ("timestamp", "timestamptz", "timestampntz")
+        node = node.this if node.to.this.name.lower() in wanted else node
+    with suppress(ValueError, OverflowError):
+        if isinstance(node, exp.Boolean) and pa.types.is_boolean(kind):
+            return node.this
+        if node.is_int and pa.types.is_integer(kind):
+            return pa.scalar(node.to_py(), kind).as_py()
+        if node.is_number and pa.types.is_float64(kind):
+            return float(node.to_py())
+        # Spark and the parser read backslashes and doubled quotes in their own ways.
+        if node.is_string and node.name.isprintable() and not {"\\", "'", '"'} & set(node.name):
+            return _from_text(node.name, kind)
+    raise _NeedsSpark
+
+
+def _from_text(text: str, kind: pa.DataType) -> Any:
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return text
+    if text[4:8:3] == "--" and pa.types.is_date(kind):
+        return date.fromisoformat(text)
+    if text[4:8:3] == "--" and pa.types.is_timestamp(kind):
+        moment = datetime.fromisoformat(text)
+        if kind.tz or not moment.tzinfo:
+            return moment.replace(tzinfo=UTC) if kind.tz and not moment.tzinfo else moment
+    raise _NeedsSpark
+
+
+def _for_iceberg(value: Any) -> Any:
+    return value.isoformat() if isinstance(value, date) else value
