@@ -1,8 +1,9 @@
 """Balanced, exact spatial joins on Spark and Iceberg, for Airflow."""
 
 import time
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from airflow_spatial_skew.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from airflow_spatial_skew.jobs.function import spatial_join as spatial_join
@@ -13,10 +14,11 @@ LOADED_AT = time.monotonic()
 """A Spark worker's first task starts about here, and spends a while on imports."""
 
 # Airflow imports this package while it discovers providers, so nothing heavy may load here.
-_LAZY = {"spatial_join": "jobs.function"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "spatial_join": "jobs.function",
+        "read_window": "jobs.layout_functions",
+        "append_with_mapping": "jobs.layout_functions",
+    },
+)

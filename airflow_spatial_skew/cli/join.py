@@ -1,7 +1,6 @@
-"""Commands that join tables and judge the joins."""
+"""Commands that join tables."""
 
 from airflow_spatial_skew.cli.support import Shell, command
-from airflow_spatial_skew.model.balance import CheckRequest
 from airflow_spatial_skew.model.join import JoinRequest
 
 
@@ -14,13 +13,4 @@ def join(request: JoinRequest, shell: Shell) -> None:
     shell.show(result, describe_join(result))
 
 
-@command("check", CheckRequest, "run")
-def check(request: CheckRequest, shell: Shell) -> None:
-    """Exit with 1 if the join RUN (a run id, or an output table) had a straggler."""
-    from airflow_spatial_skew.jobs import check
-
-    verdict = check.check(request, shell.lake)
-    shell.show(verdict, verdict.message, verdict.fails)
-
-
-COMMANDS = [join, check]
+COMMANDS = [join]

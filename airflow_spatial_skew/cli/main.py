@@ -8,11 +8,13 @@ import traceback
 import click
 
 from airflow_spatial_skew import __version__
-from airflow_spatial_skew.cli import join
+from airflow_spatial_skew.cli import diagnose, hot_keys, join, layout, report, tune
 from airflow_spatial_skew.model.errors import SpatialSkewError
 
+_COMMANDS = [each for module in (join, diagnose, hot_keys, layout, tune, report) for each in module.COMMANDS]
 
-@click.group(commands=[*join.COMMANDS], context_settings={"help_option_names": ["-h", "--help"]})
+
+@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def cli() -> None:
     """Balanced, exact spatial joins on Spark and Iceberg."""

@@ -77,10 +77,14 @@ def command(
         def callback(**values: Any) -> None:
             shell = Shell(**{key: values.pop(key) for key in list(values) if key not in fields})
             # A list may be given with commas, or by repeating its option.
-            given = {key: ",".join(value) or None if isinstance(value, tuple) else value for key, value in values.items()}
+            given = {
+                key: ",".join(value) or None if isinstance(value, tuple) else value for key, value in values.items()
+            }
             function(request_type.build(**given), shell)
 
-        params: list[click.Parameter] = [click.Argument([key], required=fields[key].is_required()) for key in positional]
+        params: list[click.Parameter] = [
+            click.Argument([key], required=fields[key].is_required()) for key in positional
+        ]
         params += [_option(key, field) for key, field in fields.items() if key not in positional]
         return click.Command(name, callback=callback, params=params + _shell_options(spark), help=function.__doc__)
 
@@ -90,7 +94,9 @@ def command(
 def _option(name: str, field: FieldInfo) -> click.Option:
     flag, text = f"--{name.replace('_', '-')}", field.description or ""
     if field.annotation is bool:
-        return click.Option([f"{flag}/--no-{flag[2:]}" if field.default else flag], is_flag=True, default=None, help=text)
+        return click.Option(
+            [f"{flag}/--no-{flag[2:]}" if field.default else flag], is_flag=True, default=None, help=text
+        )
     if not field.is_required() and field.default not in (None, []):
         text += f" Default: {field.default}."
     values = "|".join(_literals(field.annotation))

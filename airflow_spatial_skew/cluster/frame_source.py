@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from airflow_spatial_skew.cluster.frames import column, from_frame, quoted, spark_schema
-from airflow_spatial_skew.cluster.sources import Census, Floats, Source, Summarise, Work, chances, task_number
+from airflow_spatial_skew.cluster.sources import Census, Floats, Source, Summarise, Work, chances
 from airflow_spatial_skew.tables.arrow import conform, gather, is_bytes, is_text
 from airflow_spatial_skew.tables.scan import Scan
 from airflow_spatial_skew.tables.splits import CHUNK_BYTES, Chunk, label_column
@@ -38,27 +38,28 @@ class FrameSource(Source):
         frame = self._select(columns)
         if costs is not None:
             parts = np.pad(costs, (0, max(frame.rdd.getNumPartitions() - len(costs), 0)))
-            if len(parts) < tasks or parts.max(initial=0) > UNEVEN * parts.mean():
+            if len(parts) < tasks or parts.max() > UNEVEN * parts.mean():
                 frame = frame.repartition(tasks)
         chunks = self._chunker(columns)
         return from_frame(frame, lambda tables: work(chunks(tables)))
 
     def sample(
         self, columns: Sequence[str], size: int, seed: int, summarise: Summarise[Item], tasks: int
-    ) -> "RDD[Item | Census]":
+    ) -> "tuple[RDD[Item | Census], list[Census]]":
         length = self._length(columns[0])
         rows, mean, longest = self.frame.agg(F.count("*"), F.avg(length), F.max(length)).collect()[0]
         odds = F.least(F.lit(1.0), F.lit(1.0) * chances(size / max(rows, 1), length, mean or 0))
-        drawn, chunks = self._select(columns, odds.alias("odds")).where(F.rand(seed) < F.col("odds")), self._chunker(columns)
+        drawn, chunks = (
+            self._select(columns, odds.alias("odds")).where(F.rand(seed) < F.col("odds")),
+            self._chunker(columns),
+        )
 
         def draw(tables: Iterator[pa.Table]) -> Iterator[Item | Census]:
-            if task_number() == 0:
-                yield Census(rows, longest or 0)
             for table in gather(tables, CHUNK_BYTES):
                 for chunk in chunks([table]):
                     yield summarise(chunk, 1 / table["odds"].to_numpy())
 
-        return from_frame(drawn, draw)
+        return from_frame(drawn, draw), [Census(seed, rows, longest or 0)]
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         return sum(self._mean_bytes[name] for name in columns)
@@ -67,7 +68,9 @@ class FrameSource(Source):
         if self.order_is_stable:
             return self
         # After a shuffle, rows arrive in any order. Those that tie here are equal, and so interchangeable.
-        values = [F.to_json(column(name)) if "map<" in str(self.schema.field(name).type) else column(name) for name in columns]
+        values = [
+            F.to_json(column(name)) if "map<" in str(self.schema.field(name).type) else column(name) for name in columns
+        ]
         order = F.xxhash64(*(part for value in values for part in (value.isNull(), value)))
         return replace(self, frame=self.frame.sortWithinPartitions(order), order_is_stable=True)
 
@@ -85,6 +88,7 @@ class FrameSource(Source):
     def _select(self, columns: Sequence[str], *more: Column) -> DataFrame:
         label = label_column(self.schema)
         extra = [column(label).alias("label")] if label and label not in columns else []
+        extra.append(F.spark_partition_id().alias("part"))
         return self.frame.select(*(column(name).alias(f"c{at}") for at, name in enumerate(columns)), *extra, *more)
 
     def _chunker(self, columns: Sequence[str]) -> Callable[[Iterable[pa.Table]], Iterator[Chunk]]:
@@ -92,7 +96,7 @@ class FrameSource(Source):
 
         def describer(table: pa.Table) -> Callable[[int], str]:
             if label is None:
-                return lambda row: f"partition {task_number()}"
+                return lambda row: f"partition {table['part'][row]}"
             values = table[columns.index(label) if label in columns else "label"]
             return lambda row: f"the row where {label} = {values[row].as_py()!r}"
 
@@ -100,7 +104,7 @@ class FrameSource(Source):
             position = 0
             for table in gather(tables, CHUNK_BYTES):
                 rows = conform(table.select(range(len(schema))), schema).combine_chunks()
-                yield Chunk(rows, task_number(), np.arange(position, position + len(rows)), describer(table))
+                yield Chunk(rows, table["part"][0].as_py(), np.arange(position, position + len(rows)), describer(table))
                 position += len(rows)
 
         return chunks
@@ -117,7 +121,9 @@ def read_table(spark: SparkSession, catalog: str, scan: Scan) -> DataFrame:
         frame = spark.createDataFrame([], types)
     else:
         frame = spark.read.option("versionAsOf", scan.snapshot_id).table(table_name(catalog, scan.name))
-        then = scan.table.schemas().get(now.schema_id if scan.snapshot.schema_id is None else scan.snapshot.schema_id, now)
+        then = scan.table.schemas().get(
+            now.schema_id if scan.snapshot.schema_id is None else scan.snapshot.schema_id, now
+        )
         if then != now:  # Spark shows a snapshot under the columns that it was written with.
             frame = frame.select(*_evolved_fields(column, then.fields, now.fields, types))
     return frame.where(F.expr(scan.where)) if scan.where else frame
@@ -142,5 +148,7 @@ def _evolved(value: Column, then: IcebergType, now: IcebergType, target: Any) ->
         return F.transform(value, lambda item: _evolved(item, then.element_type, now.element_type, target.elementType))
     if isinstance(then, MapType) and isinstance(now, MapType):
         value = F.transform_keys(value, lambda key, _: _evolved(key, then.key_type, now.key_type, target.keyType))
-        return F.transform_values(value, lambda _, item: _evolved(item, then.value_type, now.value_type, target.valueType))
+        return F.transform_values(
+            value, lambda _, item: _evolved(item, then.value_type, now.value_type, target.valueType)
+        )
     return value.cast(target)

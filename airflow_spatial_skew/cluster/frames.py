@@ -58,4 +58,6 @@ def to_frame(spark: SparkSession, tables: "RDD[pa.Table]", schema: StructType) -
                 for run in runs_within(row_bytes(table), BATCH_BYTES):
                     yield from conform(table[run], wanted).to_batches()
 
-    return spark.createDataFrame(tables.mapPartitions(pack), "item binary", verifySchema=False).mapInArrow(unpack, schema)
+    return spark.createDataFrame(tables.mapPartitions(pack), "item binary", verifySchema=False).mapInArrow(
+        unpack, schema
+    )

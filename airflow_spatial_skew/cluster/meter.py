@@ -12,6 +12,7 @@ from uuid import uuid4
 from pyspark import Accumulator, AccumulatorParam, SparkContext, TaskContext
 
 from airflow_spatial_skew import LOADED_AT
+from airflow_spatial_skew.cluster.worker import stop_rereading_spark_archives
 from airflow_spatial_skew.metrics.status import read_stage
 from airflow_spatial_skew.model.tasks import ClusterShape, StageRecord
 
@@ -54,7 +55,7 @@ class Meter:
         """`work` adds to the counts, under the names of `TaskRecord`'s fields."""
 
         def run(items: A) -> Iterator[B]:
-            counts: Any = Counter(setup_seconds=time.monotonic() - LOADED_AT if _is_new_worker() else 0)
+            counts: Any = Counter(setup_seconds=loading_seconds())
             yield from work(items, counts)
             if task := TaskContext.get():
                 self.reports.add({(task.stageId(), task.partitionId()): (stage, dict(counts))})
@@ -71,10 +72,12 @@ class Meter:
         return stage.model_copy(update={"name": name, "is_join": stage.is_join or name == JOIN_STAGE, "tasks": tasks})
 
 
-def _is_new_worker() -> bool:
+def loading_seconds() -> float:
+    """How long this worker has taken to load our code, the first time that it is asked."""
     global _new_worker
-    was, _new_worker = _new_worker, False
-    return was
+    stop_rereading_spark_archives()
+    was_new, _new_worker = _new_worker, False
+    return time.monotonic() - LOADED_AT if was_new else 0
 
 
 class Watch:

@@ -22,7 +22,7 @@ _SQL_FAULTS = ("AnalysisException", "ParseException")
 def require_local_spark() -> None:
     if not (os.environ.get("JAVA_HOME") or shutil.which("java")):
         raise SpatialSkewError("Spark needs Java 17 or 21: run `apt install default-jre-headless`, or set JAVA_HOME.")
-    if not (find_spec("numba") and find_spec("pyspark.core") or os.environ.get("SPARK_HOME")):
+    if not ((find_spec("numba") and find_spec("pyspark.core")) or os.environ.get("SPARK_HOME")):
         raise SpatialSkewError("Running Spark here needs the spark extra: pip install 'airflow-spatial-skew[spark]'.")
 
 
@@ -40,7 +40,9 @@ def start_context(master: str | None, settings: Mapping[str, str]) -> "SparkCont
     if is_local(master):
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     os.environ.setdefault("PYSPARK_PYTHON", settings.get("spark.pyspark.python", sys.executable))
-    return SparkContext.getOrCreate(SparkConf().setAppName("spatial-skew").setMaster(master).setAll([*settings.items()]))
+    return SparkContext.getOrCreate(
+        SparkConf().setAppName("spatial-skew").setMaster(master).setAll([*settings.items()])
+    )
 
 
 @contextmanager

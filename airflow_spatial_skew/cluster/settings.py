@@ -8,7 +8,7 @@ from typing import Literal
 from sqlalchemy import make_url
 
 from airflow_spatial_skew.model.errors import BadInput
-from airflow_spatial_skew.store.catalog import CatalogSpec
+from airflow_spatial_skew.store.catalog import SECRET_KEYS, CatalogSpec
 
 Jar = Literal["iceberg", "sedona"]
 
@@ -20,7 +20,6 @@ SPARK_VERSION = "spark.spatial_skew.sparkVersion"
 PACKAGES = "spark.spatial_skew.packages"
 """Replaces the Maven coordinates that we would ask for. Empty if the cluster has the jars."""
 TIME_ZONE = "spark.sql.session.timeZone"
-SECRET_KEYS = "(?i)secret|password|token|credential|access[.-]?key|authorization|header|[.]uri$"
 SESSION = {TIME_ZONE: "UTC", "spark.sql.execution.arrow.maxRecordsPerBatch": "65536"}
 
 ICEBERG_VERSION, SEDONA_VERSION = "1.12.0", "1.9.1"
@@ -59,20 +58,23 @@ def launch_settings(
         "spark.buffer.size": str(1 << 20),
         # One thread a task, and an allocator that keeps what it frees: page faults were a fifth of the time.
         "spark.executorEnv.OPENBLAS_NUM_THREADS": "1",
+        "spark.executorEnv.MIMALLOC_PURGE_DELAY": "10000",
         "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": str(1 << 25),
         "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": str(1 << 29),
     }
     if is_local(master):
-        settings |= _one_machine(needs_jvm_work=bool(jars))
+        settings |= _one_machine(conf, needs_jvm_work=bool(jars))
     if "sedona" in jars:
         settings |= _SEDONA
     if packages := conf.get(PACKAGES, ",".join(_packages(catalog, jars, conf))) if jars else "":
         settings["spark.jars.packages"] = packages
-    merged = {key: joint.join([settings[key], conf[key]]) for key, joint in _LISTS.items() if key in settings.keys() & conf}
+    merged = {
+        key: joint.join([settings[key], conf[key]]) for key, joint in _LISTS.items() if key in settings.keys() & conf
+    }
     return settings | dict(conf) | merged
 
 
-def _one_machine(needs_jvm_work: bool) -> dict[str, str]:
+def _one_machine(conf: Mapping[str, str], needs_jvm_work: bool) -> dict[str, str]:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     settings = {
         "spark.driver.host": "127.0.0.1",
@@ -81,6 +83,8 @@ def _one_machine(needs_jvm_work: bool) -> dict[str, str]:
         "spark.ui.enabled": "false",
         "spark.shuffle.compress": "false",
     }
+    if not os.environ.get("SPARK_HOME") and "spark.pyspark.python" not in conf:
+        settings["spark.python.daemon.module"] = "airflow_spatial_skew.join.daemon"
     # A JVM that only schedules never earns back the optimising compiler's time.
     return settings | ({} if needs_jvm_work else {"spark.driver.defaultJavaOptions": "-XX:TieredStopAtLevel=1"})
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, Union
 
 import numpy as np
 import pyarrow as pa
@@ -26,9 +26,31 @@ TASK_BYTES = 128 << 20
 class Census(NamedTuple):
     """Exact figures for a part of an input."""
 
+    seed: int
+    """That of the sample which it belongs to."""
     rows: int
     longest: int
     """The most bytes in the column that the sample is weighed by."""
+
+
+@dataclass(frozen=True)
+class _FilePass(Generic[T]):
+    hands: list[list[Split]]
+    run: Callable[[list[Split]], Iterable[T]]
+
+
+Pass = Union["RDD[T]", _FilePass[T]]
+"""Tasks that read a source. `as_rdd` makes them runnable."""
+
+
+def as_rdd(context: SparkContext, *passes: Pass[T]) -> "RDD[T]":
+    """One stage for all. Spark's own union would need a second Python process in every task."""
+    files = [each for each in passes if isinstance(each, _FilePass)]
+    if len(files) < len(passes):
+        rdds = [each if isinstance(each, RDD) else as_rdd(context, each) for each in passes]
+        return context.union(rdds) if len(rdds) > 1 else rdds[0]
+    runs, hands = [each.run for each in files], [(at, hand) for at, each in enumerate(files) for hand in each.hands]
+    return context.parallelize(hands, len(hands)).flatMap(lambda task: runs[task[0]](task[1]))
 
 
 class Source(ABC):
@@ -37,14 +59,14 @@ class Source(ABC):
     reader: str
 
     @abstractmethod
-    def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> "RDD[T]":
+    def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> "Pass[T]":
         """Run `work` over all rows. Given the cost of each part, the `tasks` get equal work; else that is a hint."""
 
     @abstractmethod
     def sample(
         self, columns: Sequence[str], size: int, seed: int, summarise: Summarise[T], tasks: int
-    ) -> "RDD[T | Census]":
-        """About `size` seeded rows. A long value in the first column is likelier to be drawn, so giants show up."""
+    ) -> "tuple[Pass[T | Census], list[Census]]":
+        """About `size` seeded rows, and the census so far. A long first column is likelier drawn, so giants show up."""
 
     @abstractmethod
     def row_bytes(self, columns: Sequence[str]) -> float:
@@ -71,7 +93,6 @@ def chances(base: Any, length: Any, mean_length: float) -> Any:
 
 @dataclass(frozen=True)
 class FileSource(Source):
-    context: SparkContext
     label: str
     files: SplitReader
     splits: Sequence[Split]
@@ -82,7 +103,7 @@ class FileSource(Source):
     def schema(self) -> pa.Schema:  # type: ignore[override]
         return self.files.schema
 
-    def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> "RDD[T]":
+    def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> "Pass[T]":
         if costs is None:
             hands = deal_whole(self.splits, tasks)
         else:
@@ -92,11 +113,11 @@ class FileSource(Source):
         def run(hand: list[Split]) -> Iterable[T]:
             return work(chunk for split in hand for chunk in files.read(split, columns))
 
-        return self.context.parallelize(hands, len(hands)).flatMap(run)
+        return _FilePass(hands, run)
 
     def sample(
         self, columns: Sequence[str], size: int, seed: int, summarise: Summarise[T], tasks: int
-    ) -> "RDD[T | Census]":
+    ) -> "tuple[Pass[T | Census], list[Census]]":
         base = size / max(self.known_rows or sum(split.rows for split in self.splits), 1)
 
         def draw(chunks: Iterator[Chunk]) -> Iterator[T | Census]:
@@ -107,12 +128,12 @@ class FileSource(Source):
                 odds = np.broadcast_to(chances(base, lengths, lengths.mean()), len(lengths))
                 lots = np.random.default_rng([seed, chunk.part, chunk.positions[0]]).random(len(lengths))
                 drawn = np.flatnonzero(lots < odds)
-                yield Census(len(lengths), int(lengths.max()))
+                yield Census(seed, len(lengths), int(lengths.max()))
                 if drawn.size:
                     yield summarise(chunk.take(drawn), 1 / np.minimum(odds[drawn], 1))
 
         volume = sum(split.size for split in self.splits)
-        return self.map(columns, draw, max(min(tasks, volume >> 22), volume // (4 * TASK_BYTES), 1))
+        return self.map(columns, draw, max(min(tasks, volume >> 22), volume // (4 * TASK_BYTES), 1)), []
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         if not columns or not self.splits:

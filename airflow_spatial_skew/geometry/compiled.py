@@ -17,6 +17,11 @@ def compiled(function: F) -> F:
     return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
 
 
+def compiled_in_place(function: F) -> F:
+    """For a loop that allocates nothing."""
+    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function))
+
+
 def inner(function: F) -> F:
     """For a helper that allocates nothing. Counting references to its arrays would cost more than its work."""
     return cast(F, numba.njit(error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True)(function))

@@ -142,7 +142,9 @@ def _search(
             # Writing every child and advancing only past a hit avoids branches that cannot be predicted.
             for child in range(start, stop):
                 at = np.uintp(levels[level] + child)
-                hit = (nodes[at, 0] <= east) & (nodes[at, 1] <= north) & (nodes[at, 2] >= west) & (nodes[at, 3] >= south)
+                hit = (
+                    (nodes[at, 0] <= east) & (nodes[at, 1] <= north) & (nodes[at, 2] >= west) & (nodes[at, 3] >= south)
+                )
                 if level:
                     stack[np.uintp(height)] = child << 4 | level
                     height += hit

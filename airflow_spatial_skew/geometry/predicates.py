@@ -1,7 +1,8 @@
 """The exact test of a pair: the sieve where it is certain, and GEOS elsewhere."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +38,9 @@ class Relation:
         shapes = Testable(wkb)
         if self.in_meters:
             if (others := np.flatnonzero(shapes.kinds > POINT)).size:
-                fault = "is not a point (meters are exact only between points; else project and use distance_unit='crs')"
+                fault = (
+                    "is not a point (meters are exact only between points; else project and use distance_unit='crs')"
+                )
                 raise Unreadable(int(others[0]), fault)
             if (beyond := np.flatnonzero((abs(shapes.boxes[:, :2]) > (360, 90)).any(axis=1))).size:
                 raise Unreadable(int(beyond[0]), "is not a longitude and latitude, which meters need,")
@@ -56,10 +59,8 @@ class Relation:
         """For pairs whose boxes overlap."""
         if self.in_meters:
             return _meters(left.boxes[lefts, :2], right.boxes[rights, :2]) <= self.distance
-        if self.predicate == "dwithin" and not self.distance:
-            unsure = np.arange(len(lefts))
-            return self._with_geos(np.zeros(len(lefts), bool), unsure, left, lefts, right, rights)
-        verdicts = sift(left.edges, lefts, right.edges, rights, float(self.distance))
+        reach = max(float(self.distance), 1e-300) if self.predicate == "dwithin" else 0.0
+        verdicts = sift(left.edges, lefts, right.edges, rights, reach)
         if self.predicate not in ("intersects", "dwithin"):
             self._refine(verdicts, left, lefts, right, rights)
         return self._with_geos(verdicts == MEET, np.flatnonzero(verdicts == UNSURE), left, lefts, right, rights)
@@ -82,13 +83,21 @@ class Relation:
         if not unsure.size:
             return found
         lefts, rights = lefts[unsure], rights[unsure]
-        larger = left.starts[lefts + 1] - left.starts[lefts] >= right.starts[rights + 1] - right.starts[rights]
-        extra = (self.distance,) if self.predicate == "dwithin" else ()
-        test, converse = (getattr(shapely, name) for name in (self.predicate, _CONVERSE.get(self.predicate, self.predicate)))
+        if self.predicate == "dwithin":  # GEOS's prepared dwithin misses parts of a collection.
+            found[unsure] = shapely.distance(left.geos(lefts), right.geos(rights)) <= self.distance
+            return found
+        larger = left.lengths[lefts] >= right.lengths[rights]
+        test, converse = (_geos_test(name) for name in (self.predicate, _CONVERSE.get(self.predicate, self.predicate)))
         with np.errstate(all="ignore"):
-            found[unsure[larger]] = test(left.prepared(lefts[larger]), right.geos(rights[larger]), *extra)
-            found[unsure[~larger]] = converse(right.prepared(rights[~larger]), left.geos(lefts[~larger]), *extra)
+            found[unsure[larger]] = test(left.prepared(lefts[larger]), right.geos(rights[larger]))
+            found[unsure[~larger]] = converse(right.prepared(rights[~larger]), left.geos(lefts[~larger]))
         return found
+
+
+def _geos_test(predicate: str) -> Any:
+    """Prepared contains and covers have an algorithm of their own, which can differ where outlines nearly touch."""
+    pattern = {"contains": "T*****FF*", "covers": "******FF*"}.get(predicate)
+    return partial(shapely.relate_pattern, pattern=pattern) if pattern else getattr(shapely, predicate)
 
 
 def _on_the_sphere(points: Floats, meters: float | None) -> Floats:
@@ -100,7 +109,9 @@ def _on_the_sphere(points: Floats, meters: float | None) -> Floats:
     sine = np.sin(np.radians(min(angle, 90))) / np.cos(np.radians(lat))
     reach = np.degrees(np.arcsin(np.minimum(sine, 1))) * (1 + 1e-6)
     wraps = (abs(lat) + angle >= 90) | (abs(lon) + reach >= 180)
-    return np.column_stack([np.where(wraps, -180, lon - reach), lat - angle, np.where(wraps, 180, lon + reach), lat + angle])
+    return np.column_stack(
+        [np.where(wraps, -180, lon - reach), lat - angle, np.where(wraps, 180, lon + reach), lat + angle]
+    )
 
 
 def _meters(one: Floats, other: Floats) -> Floats:

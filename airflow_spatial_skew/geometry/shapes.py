@@ -7,6 +7,7 @@ from typing import Any
 import geoarrow.pyarrow as geoarrow
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import shapely
 from geoarrow.c.lib import GeoArrowCException
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from airflow_spatial_skew.tables.arrow import whole
 NOTHING, POINT, LINEAR, AREA, MIXED, MALFORMED = range(6)
 """NOTHING is null, empty or not finite. LINEAR includes multipoints. Only GEOS understands a MIXED shape."""
 
+_NULL, _COLLECTION = -1, 7
 _PATHS = geoarrow.multilinestring().with_coord_type(geoarrow.CoordType.INTERLEAVED)
 
 
@@ -42,12 +44,15 @@ class Shapes:
         self._bytes = frozen(np.frombuffer(data or b"", np.uint8), np.uint8)
         xy = np.empty((count, 2))
         if not self.wkb.null_count and _copy_points(self._bytes, self._offsets, xy):
-            rows = paths = np.arange(count + 1, dtype=np.int32)
+            types, rows = np.ones(count, np.int16), np.arange(count + 1, dtype=np.int32)
+            paths = rows
         else:
-            rows, paths, xy = self._paths()
+            types = _types(self._bytes, self._offsets)
+            types[np.asarray(self.wkb.is_null())] = _NULL
+            rows, paths, xy = self._paths(types)
         self.xy: Floats = frozen(xy, np.float64)
         self.kinds, self.boxes, self.starts, self.steps = _measure(
-            self._bytes, self._offsets, frozen(rows, np.int32), frozen(paths, np.int32), self.xy
+            types, frozen(rows, np.int32), frozen(paths, np.int32), self.xy
         )
         if count and self.kinds.max() >= MIXED:
             self._measure_with_geos()
@@ -57,12 +62,17 @@ class Shapes:
 
     @property
     def vertices(self) -> Ints:
-        return np.diff(self.starts)
+        return np.where(self.kinds == MIXED, self.lengths // 16, np.diff(self.starts))
+
+    @cached_property
+    def lengths(self) -> Ints:
+        return np.diff(self._offsets)
 
     def geos(self, rows: Ints) -> NDArray[np.object_]:
         """Shapely's objects for these rows. Each is built once."""
         missing = np.unique(rows[~self._built[rows]])
-        built = shapely.from_wkb(self.wkb.take(missing).to_numpy(zero_copy_only=False), on_invalid="ignore")
+        with np.errstate(invalid="ignore"):
+            built = shapely.from_wkb(self.wkb.take(missing).to_numpy(zero_copy_only=False), on_invalid="ignore")
         if (broken := np.flatnonzero(shapely.is_missing(built))).size:
             raise Unreadable(int(missing[broken[0]]), "is WKB that GEOS cannot read")
         self._objects[missing], self._built[missing] = built, True
@@ -73,7 +83,7 @@ class Shapes:
         fresh = np.unique(rows[~shapely.is_prepared(objects)])
         shapely.prepare(self._objects[fresh])
         # GEOS locates a prepared polygon's first point by another rule than the rest, which an invalid one can tell.
-        shapely.intersects_xy(self._objects[fresh], self.xy[self.starts[fresh]])
+        shapely.intersects_xy(self._objects[fresh], self.boxes[fresh, :2])
         return objects
 
     @cached_property
@@ -84,13 +94,18 @@ class Shapes:
     def _built(self) -> Flags:
         return np.zeros(len(self), bool)
 
-    def _paths(self) -> tuple[Ints, Ints, Floats]:
-        """Every ring, line and point as a path, whatever the shape's type."""
+    def _paths(self, types: Ints) -> tuple[Ints, Ints, Floats]:
+        """The rings, lines or points of every shape but collections."""
+        is_plain = (types > 0) & (types < _COLLECTION)
+        plain = self.wkb if is_plain.all() else pc.if_else(is_plain, self.wkb, None)
         try:
-            rows = _decode(self.wkb)
+            rows = _decode(plain)
+            unknown = np.flatnonzero((types == 0) | (types > _COLLECTION))
         except GeoArrowCException:
-            row = bisect_left(range(len(self.wkb)), True, key=lambda last: not _decodes(self.wkb[: last + 1]))
-            raise Unreadable(row, f"is not WKB (it starts with 0x{self.wkb[row].as_py()[:12].hex()})") from None
+            unknown = np.array([bisect_left(range(len(plain)), True, key=lambda last: not _decodes(plain[: last + 1]))])
+        for row in unknown[:1].tolist():
+            start = self.wkb[row].as_py()[:12].hex()
+            raise Unreadable(row, f"is not the WKB of points, lines or polygons (it starts with 0x{start})")
         coordinates = rows.values.values.values.to_numpy().reshape(-1, 2)
         return rows.offsets.to_numpy(), rows.values.offsets.to_numpy(), coordinates
 
@@ -134,8 +149,20 @@ def _copy_points(data: NDArray[np.uint8], offsets: Ints, xy: Floats) -> bool:
 
 
 @compiled
+def _types(data: NDArray[np.uint8], offsets: Ints) -> NDArray[np.int16]:
+    """WKB's type codes, from 1 for a point to 7 for a collection. 0 is no WKB at all."""
+    types = np.zeros(len(offsets) - 1, np.int16)
+    for row in range(len(types)):
+        at = offsets[row]
+        if offsets[row + 1] - at >= 9 and data[at] <= 1:
+            # ISO adds thousands for Z and M, and EWKB's flags are in the other two bytes.
+            types[row] = (data[at + 1] + 256 * data[at + 2] if data[at] else data[at + 4] + 256 * data[at + 3]) % 1000
+    return types
+
+
+@compiled
 def _measure(
-    data: NDArray[np.uint8], offsets: Ints, rows: Ints, paths: Ints, xy: Floats
+    types: Ints, rows: Ints, paths: Ints, xy: Floats
 ) -> tuple[NDArray[np.int8], Floats, Ints, NDArray[np.uint8]]:
     count = len(rows) - 1
     kinds, boxes = np.zeros(count, np.int8), np.empty((count, 4))
@@ -144,11 +171,13 @@ def _measure(
         first, stop = paths[rows[row]], paths[rows[row + 1]]
         starts[row + 1] = stop
         west = south = east = north = np.nan
-        if stop > first:
-            at = offsets[row]
-            code = data[at + 1] + 256 * data[at + 2] if data[at] else data[at + 4] + 256 * data[at + 3]
-            code %= 1000  # ISO adds thousands for Z and M, and EWKB's flags are in the other two bytes
-            kind = POINT if code == 1 else AREA if code in (3, 6) else MIXED if code == 7 else LINEAR
+        code = types[row]
+        if code == _COLLECTION:
+            kinds[row] = MIXED
+        elif stop > first:
+            kind = POINT if code == 1 else AREA if code in (3, 6) else LINEAR
+            if code == 4:
+                steps[first:stop] = 0
             west, south, east, north, finite = xy[first, 0], xy[first, 1], xy[first, 0], xy[first, 1], 0.0
             for vertex in range(np.uintp(first), np.uintp(stop)):
                 x, y = xy[vertex, 0], xy[vertex, 1]
@@ -161,8 +190,8 @@ def _measure(
                     is_open = xy[head, 0] != xy[tail, 0] or xy[head, 1] != xy[tail, 1] or tail - head < 2
                     if (code in (3, 6) and is_open) or (code in (2, 5) and tail == head):
                         kind = MALFORMED
-            if finite != 0:  # An empty point is written as NaN, and a collection may hold one among others.
-                kind = MIXED if code in (4, 7) else NOTHING
+            if finite != 0:  # An empty point is written as NaN, and a multipoint may hold one among others.
+                kind = MIXED if code == 4 else NOTHING
                 west = south = east = north = np.nan
             kinds[row] = kind
         boxes[row, 0], boxes[row, 1], boxes[row, 2], boxes[row, 3] = west, south, east, north

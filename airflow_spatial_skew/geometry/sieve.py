@@ -5,20 +5,23 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from airflow_spatial_skew.geometry.compiled import Floats, Ints, compiled, inner
+from airflow_spatial_skew.geometry.compiled import Floats, Ints, compiled, compiled_in_place, inner
 from airflow_spatial_skew.geometry.shapes import AREA, MIXED, POINT, Shapes
 
 APART, MEET, UNSURE = 0, 1, 2
 """A point MEETs an area only if it is strictly inside."""
 
+_UNTESTED = 3
+
 BANDED_VERTICES = 48
+_GRIDDED_VERTICES = 128
 _ROUNDING = 1e-14
 """Thirty times the relative error that the orientation determinant can have."""
 _DISTANCE_ROUNDING = 1e-9
 
 
 class Edges(NamedTuple):
-    """Shapes, with the edges of the larger ones listed by horizontal band."""
+    """Shapes. The larger ones have their edges listed by horizontal band, and a square grid over their box."""
 
     kinds: NDArray[np.int8]
     boxes: Floats
@@ -28,11 +31,15 @@ class Edges(NamedTuple):
     first_band: Ints
     band_starts: Ints
     band_edges: Ints
+    grid_sides: Ints
+    grid_starts: Ints
+    squares: NDArray[np.int8]
+    """UNSURE where an edge may pass. Elsewhere all points fare alike, and the first one tested tells how."""
 
     @classmethod
     def of(cls, shapes: Shapes) -> "Edges":
         arrays = shapes.kinds, shapes.boxes, shapes.starts, shapes.steps, shapes.xy
-        return cls(*arrays, *_band_edges(*arrays))
+        return cls(*arrays, *_band_edges(*arrays), *_mark_squares(*arrays))
 
 
 @inner
@@ -58,7 +65,10 @@ def _band_edges(
         for shape in range(len(kinds)):
             bands, south, north = first_band[shape + 1] - first_band[shape], boxes[shape, 1], boxes[shape, 3]
             for edge in range(starts[shape], starts[shape + 1] if bands else 0):
-                one, other = _band(xy[edge, 1], south, north, bands), _band(xy[edge + steps[edge], 1], south, north, bands)
+                one, other = (
+                    _band(xy[edge, 1], south, north, bands),
+                    _band(xy[edge + steps[edge], 1], south, north, bands),
+                )
                 for band in range(first_band[shape] + min(one, other), first_band[shape] + max(one, other) + 1):
                     if filling:
                         band_edges[band_starts[band + 1]] = edge
@@ -68,6 +78,45 @@ def _band_edges(
                 band_starts[band] += band_starts[band - 1]
             band_edges = np.empty(band_starts[-1], np.int32)
     return first_band, band_starts, band_edges
+
+
+@compiled
+def _mark_squares(
+    kinds: NDArray[np.int8], boxes: Floats, starts: Ints, steps: NDArray[np.uint8], xy: Floats
+) -> tuple[Ints, Ints, NDArray[np.int8]]:
+    sides, firsts = np.zeros(len(kinds), np.int32), np.zeros(len(kinds) + 1, np.int64)
+    for shape in range(len(kinds)):
+        count, width, height = (
+            starts[shape + 1] - starts[shape],
+            boxes[shape, 2] - boxes[shape, 0],
+            boxes[shape, 3] - boxes[shape, 1],
+        )
+        if count >= _GRIDDED_VERTICES and kinds[shape] == AREA and 0 < width * height < np.inf:
+            length, area = 1.0, 1.0
+            for edge in range(starts[shape], starts[shape + 1]):
+                across = abs(xy[edge + steps[edge], 0] - xy[edge, 0]) / width
+                up = abs(xy[edge + steps[edge], 1] - xy[edge, 1]) / height
+                length, area = length + across + up, area + across * up
+            sides[shape] = 2 * min(count / length, np.sqrt(count / area))  # So that an edge marks only a few squares.
+        firsts[shape + 1] = firsts[shape] + sides[shape] * sides[shape]
+    squares = np.full(firsts[-1], _UNTESTED, np.int8)
+    for shape in range(len(kinds)):
+        side, west, south, east, north = (
+            sides[shape],
+            boxes[shape, 0],
+            boxes[shape, 1],
+            boxes[shape, 2],
+            boxes[shape, 3],
+        )
+        column, row = 0, 0
+        for vertex in range(starts[shape], starts[shape + 1] if side else 0):
+            x, y = _band(xy[vertex, 0], west, east, side), _band(xy[vertex, 1], south, north, side)
+            if vertex > starts[shape] and steps[vertex - 1]:
+                for line in range(min(row, y), max(row, y) + 1):
+                    for square in range(min(column, x), max(column, x) + 1):
+                        squares[firsts[shape] + line * side + square] = UNSURE
+            column, row = x, y
+    return sides, firsts, squares
 
 
 @inner
@@ -91,21 +140,34 @@ def _side(x0: float, y0: float, x1: float, y1: float, x: float, y: float) -> int
 
 @inner
 def _locate(x: float, y: float, of: Edges, shape: int) -> int:
+    """The point must lie in the area's box."""
+    side, square = of.grid_sides[shape], -1
+    if side:
+        row = _band(y, of.boxes[shape, 1], of.boxes[shape, 3], side)
+        square = of.grid_starts[shape] + row * side + _band(x, of.boxes[shape, 0], of.boxes[shape, 2], side)
+        if of.squares[square] <= MEET:
+            return int(of.squares[square])
+    verdict = _cast_ray(x, y, of, shape)
+    if side and of.squares[square] == _UNTESTED:
+        of.squares[square] = verdict
+    return verdict
+
+
+@inner
+def _cast_ray(x: float, y: float, of: Edges, shape: int) -> int:
     """Count the edges that a ray to the east crosses, as GEOS does for a prepared polygon."""
     start, stop, banded = _edges_between(of, shape, y, y)
     inside = 0
     for position in range(start, stop):
         edge = np.uintp(of.band_edges[position]) if banded else position
-        end = edge + np.uintp(of.steps[edge])
-        y0, y1 = of.xy[edge, 1], of.xy[end, 1]
-        if (min(y0, y1) <= y) & (y <= max(y0, y1)):
-            x0, x1 = of.xy[edge, 0], of.xy[end, 0]
-            side = _side(x0, y0, x1, y1, x, y)
-            if side == 0 and x <= max(x0, x1):
-                if x >= min(x0, x1):
-                    return UNSURE
-                side = 1 if y1 > y0 else -1
-            inside ^= ((y0 > y) != (y1 > y)) & (side == (1 if y1 > y0 else -1))
+        y0, y1 = of.xy[edge, 1], of.xy[edge + np.uintp(of.steps[edge]), 1]
+        if (y0 - y) * (y1 - y) > 0:
+            continue
+        x0, x1 = of.xy[edge, 0], of.xy[edge + np.uintp(of.steps[edge]), 0]
+        side, straddles = _side(x0, y0, x1, y1, x, y), (y0 > y) != (y1 > y)
+        if side == 0 and (straddles or min(x0, x1) <= x <= max(x0, x1)):
+            return UNSURE
+        inside ^= straddles & ((side > 0) == (y1 > y0))
     return inside
 
 
@@ -192,7 +254,7 @@ def _relate(a: Edges, one: int, b: Edges, other: int, reach: float) -> int:
     return MEET if around == MEET else max(inside, crossing, around)
 
 
-@compiled
+@compiled_in_place
 def _sift(a: Edges, ones: Ints, b: Edges, others: Ints, reach: float, ties: bool, verdicts: NDArray[np.int8]) -> None:
     """Settle the pairs whose first shape is the smaller, and if `ties` those of equal size."""
     x, y, last, verdict = np.nan, np.nan, -1, APART

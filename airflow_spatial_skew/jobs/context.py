@@ -17,7 +17,7 @@ from airflow_spatial_skew.cluster import settings
 from airflow_spatial_skew.cluster.session import start_context
 from airflow_spatial_skew.cluster.settings import Jar
 from airflow_spatial_skew.model.base import Request, Result
-from airflow_spatial_skew.store.catalog import Lake
+from airflow_spatial_skew.store.catalog import SECRET_KEYS, Lake
 from airflow_spatial_skew.tables.scan import Scan
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class Job:
     @property
     def recorded_settings(self) -> dict[str, str]:
         every = dict(self.context.getConf().getAll()) | dict(self.conf)
-        safe = (key for key in sorted(every) if not re.search(settings.SECRET_KEYS, key))
+        safe = (key for key in sorted(every) if not re.search(SECRET_KEYS, key))
         return {key: every[key] for key in safe if _RECORDED_SETTINGS.match(key)}
 
     def why_spark_must_read(self, scan: Scan) -> str | None:
@@ -132,4 +132,4 @@ class Job:
         from airflow_spatial_skew.cluster.sources import FileSource
 
         assert not isinstance(scan.direct, str)
-        return FileSource(self.context, scan.name, *scan.direct)
+        return FileSource(scan.name, *scan.direct)

@@ -76,7 +76,12 @@ class _Run:
         with Watch(job.context) as watch:
             join = Join(cluster, self.spec, sources, self._approved_hot_keys())
             figures = [
-                {"reader": source.reader, "rows": each.rows, "shapes_checked": each.checked, "invalid_shapes": each.invalid}
+                {
+                    "reader": source.reader,
+                    "rows": each.rows,
+                    "shapes_checked": each.checked,
+                    "invalid_shapes": each.invalid,
+                }
                 for source, each in zip(sources, join.samples, strict=True)
             ]
             result = self._planned(join.record, figures).model_copy(update={"warnings": join.warnings})
@@ -94,12 +99,12 @@ class _Run:
 
     def _with_sedona(self) -> JoinResult:
         from airflow_spatial_skew.cluster.meter import Watch
-        from airflow_spatial_skew.join.sedona import SedonaJoin, Volume
+        from airflow_spatial_skew.join.sedona import SedonaJoin
 
         job = self.job
         with Watch(job.context) as watch:
-            volumes = [Volume(scan.total("files-size"), scan.total("records")) for scan in self.scans]
-            join = SedonaJoin(self.spec, [job.frame(scan) for scan in self.scans], volumes)
+            file_bytes = sum(scan.total("files-size") for scan in self.scans if not scan.where)
+            join = SedonaJoin(self.spec, [job.frame(scan) for scan in self.scans], file_bytes)
             result = self._planned(join.record, [{"rows": rows} for rows in join.rows])
             if self.request.explain:
                 return result
@@ -115,7 +120,9 @@ class _Run:
             for scan, more in zip(self.scans, figures, strict=True)
         )
         options = self.request.model_dump(mode="json")
-        return JoinResult(run_id=self.job.run_id, subject=self.output.name, options=options, left=left, right=right, plan=plan)
+        return JoinResult(
+            run_id=self.job.run_id, subject=self.output.name, options=options, left=left, right=right, plan=plan
+        )
 
     def _measured(self, result: JoinResult, stages: list[StageRecord]) -> JoinResult:
         from airflow_spatial_skew.cluster.meter import cluster_shape
@@ -142,7 +149,9 @@ class _Run:
         assert self.output.existing is not None
         if note := read_note(self.output.existing, self.job.run_id):
             return self._committed(JoinResult.model_validate_json(note), snapshot)
-        plan = PlanRecord(strategy=self.request.strategy, reason="an earlier attempt committed, and left no record", tasks=0)
+        plan = PlanRecord(
+            strategy=self.request.strategy, reason="an earlier attempt committed, and left no record", tasks=0
+        )
         return self._committed(self._planned(plan, [{"snapshot_id": None}] * 2), snapshot)
 
     def _drop_note(self) -> None:

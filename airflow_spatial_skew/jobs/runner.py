@@ -42,8 +42,7 @@ def execute(request: Request, job: Job, record_errors: bool = False) -> Any:
             with suppress(Exception):  # The first error says more than a failure to record it.
                 runs.record_error(request.kind, job.origin, job.run_id, error)
         raise
-    if not getattr(request, "explain", False):
-        runs.record(request.kind, job.origin, result)
+    runs.record(request.kind, job.origin, result)
     for callback in job.on_recorded:
         callback()
     return result

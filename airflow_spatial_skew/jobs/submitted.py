@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow_spatial_skew.jobs.context import Job
 from airflow_spatial_skew.jobs.runner import execute, job_module
-from airflow_spatial_skew.model.base import Model
+from airflow_spatial_skew.model.base import Model, Request
 from airflow_spatial_skew.model.errors import SpatialSkewError
 from airflow_spatial_skew.store.catalog import CatalogSpec, Lake
 
@@ -23,6 +23,18 @@ class Envelope(Model):
     state_namespace: str
     conf: dict[str, str]
 
+    @classmethod
+    def of(cls, request: Request, job: Job) -> "Envelope":
+        return cls(
+            kind=request.kind,
+            request=request.model_dump(mode="json"),
+            run_id=job.run_id,
+            origin=job.origin,
+            catalog=job.lake.spec,
+            state_namespace=job.lake.state_namespace,
+            conf=dict(job.conf),
+        )
+
 
 def main(path: str) -> int:
     logging.basicConfig(format="%(message)s")
@@ -34,5 +46,4 @@ def main(path: str) -> int:
     except SpatialSkewError as error:
         print(error, file=sys.stderr)
         return error.exit_status
-    job.context.stop()
     return 0

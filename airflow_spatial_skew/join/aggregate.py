@@ -50,7 +50,10 @@ class Aggregator:
 
     def _start(self, rows: pa.Table) -> pa.Table:
         """Each column is named for the function that merges it."""
-        columns = {key: comparable(rows[name], rows[name].type) for key, name in zip(self._keys, self.spec.group_by, strict=True)}
+        columns = {
+            key: comparable(rows[name], rows[name].type)
+            for key, name in zip(self._keys, self.spec.group_by, strict=True)
+        }
         for at, (function, name, _) in enumerate(self.spec.aggregates):
             values = rows[name] if name else None
             if function in ("count", "mean"):
@@ -82,7 +85,9 @@ def _finish(merged: pa.Table, at: int, total: Aggregate) -> pa.ChunkedArray:
     if total.function == "count":
         return merged[f"sum rows{at}"]
     if total.function == "mean":
-        return pc.divide(merged[f"sum values{at}"].cast(pa.float64(), safe=False), merged[f"sum rows{at}"].cast(pa.float64()))
+        return pc.divide(
+            merged[f"sum values{at}"].cast(pa.float64(), safe=False), merged[f"sum rows{at}"].cast(pa.float64())
+        )
     values = merged[f"{total.function} values{at}"]
     if f"any nan{at}" in merged.column_names:
         return pc.if_else(merged[f"any nan{at}"], pa.scalar(np.nan, values.type), values)

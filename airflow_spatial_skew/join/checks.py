@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+from pyspark import SparkContext
 
-from airflow_spatial_skew.cluster.sources import Census, Source
+from airflow_spatial_skew.cluster.sources import Census, Source, as_rdd
 from airflow_spatial_skew.geometry.compiled import Floats
 from airflow_spatial_skew.join.cost import Estimate
 from airflow_spatial_skew.join.kernel import candidates, matches
@@ -55,12 +56,14 @@ def _text(box: Floats) -> str:
     return "({:.2f}, {:.2f}) to ({:.2f}, {:.2f})".format(*box)
 
 
-def check_output_size(spec: JoinSpec, sources: Sequence[Source], estimate: Estimate, slots: int) -> None:
+def check_output_size(
+    context: SparkContext, spec: JoinSpec, sources: Sequence[Source], estimate: Estimate, slots: int
+) -> None:
     limit = spec.options.max_output_rows
     if spec.group_by or not spec.writes_pairs or estimate.candidates <= limit:
         return
     # Overlapping boxes overstate the output of long diagonal shapes, so look at real shapes before refusing.
-    rows = estimate.candidates * _share_that_matches(spec, sources, estimate.samples, slots)
+    rows = estimate.candidates * _share_that_matches(context, spec, sources, estimate.samples, slots)
     if rows <= limit:
         return
     fanned = []
@@ -69,7 +72,9 @@ def check_output_size(spec: JoinSpec, sources: Sequence[Source], estimate: Estim
         for row in np.argsort(-each)[:3]:
             place = f"the shape in {_text(sample.boxes[row])}" if side.geometry else f"the key {sample.key_text(row)}"
             fanned.append((float(each[row]), f"{place} of {side.label}"))
-    worst = "; ".join(f"{place} meets about {count:,.0f} rows" for count, place in sorted(set(fanned), reverse=True)[:3])
+    worst = "; ".join(
+        f"{place} meets about {count:,.0f} rows" for count, place in sorted(set(fanned), reverse=True)[:3]
+    )
     before = " before its condition" if spec.options.condition else ""
     raise BadInput(
         f"The join would give about {rows:,.0f} rows{before}, above max_output_rows={limit:,}. These fan out most: "
@@ -77,14 +82,16 @@ def check_output_size(spec: JoinSpec, sources: Sequence[Source], estimate: Estim
     )
 
 
-def _share_that_matches(spec: JoinSpec, sources: Sequence[Source], samples: Sequence[Sample], slots: int) -> float:
+def _share_that_matches(
+    context: SparkContext, spec: JoinSpec, sources: Sequence[Source], samples: Sequence[Sample], slots: int
+) -> float:
     def trial(side: Side, source: Source, sample: Sample) -> Rows | None:
         def keep(chunk: Chunk, _: Floats) -> pa.Table:
             return Rows.read(spec, side, chunk).table
 
         size = int(min(TRIAL_ROWS, TRIAL_BYTES * sample.rows / max(sample.total_bytes, 1)))
         source = source.knowing(sample.rows) or source
-        drawn = source.sample(side.located_by, size, side.number, keep, slots).collect()
+        drawn = as_rdd(context, source.sample(side.located_by, size, side.number, keep, slots)[0]).collect()
         tables = [item for item in drawn if not isinstance(item, Census)]
         return Rows(spec, side, pa.concat_tables(tables)) if tables else None
 

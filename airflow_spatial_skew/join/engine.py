@@ -11,7 +11,7 @@ from pyspark import RDD, SparkContext
 
 from airflow_spatial_skew.cluster.exchange import Parcel, Post, shuffle
 from airflow_spatial_skew.cluster.meter import JOIN_STAGE, Meter, task_slots
-from airflow_spatial_skew.cluster.sources import TASK_BYTES, Source, task_number
+from airflow_spatial_skew.cluster.sources import TASK_BYTES, Pass, Source, as_rdd, task_number
 from airflow_spatial_skew.join import condition
 from airflow_spatial_skew.join.aggregate import Aggregator
 from airflow_spatial_skew.join.checks import check_output_size, check_samples
@@ -26,6 +26,7 @@ from airflow_spatial_skew.join.settle import Claim, Settler, settle_claims
 from airflow_spatial_skew.join.spec import RIGHT, JoinSpec, Side
 from airflow_spatial_skew.join.task import JoinStage, Shared
 from airflow_spatial_skew.join.tiles import Tiles
+from airflow_spatial_skew.model.errors import SpatialSkewError
 from airflow_spatial_skew.tables.splits import Chunk
 
 if TYPE_CHECKING:
@@ -58,14 +59,14 @@ class Join:
         self.slots, self.meter = task_slots(cluster.context), Meter.of(cluster.context)
         size = SAMPLE_ROWS
         while True:
-            self.samples = draw_samples(spec, sources, size, self.slots)
+            self.samples = draw_samples(cluster.context, spec, sources, size, self.slots, self.meter)
             self.warnings = check_samples(spec, self.samples)
             estimated = estimate(spec, self.samples)
             wanted = min(task_count(spec.options, estimated, self.slots) * SAMPLE_ROWS_PER_TASK, MAX_SAMPLE_ROWS)
             if wanted <= 2 * size or all(sample.rows <= size for sample in self.samples):
                 break
             size = wanted
-        check_output_size(spec, sources, estimated, self.slots)
+        check_output_size(cluster.context, spec, sources, estimated, self.slots)
         given = HotKeys(spec.options.hot_keys) if spec.options.hot_keys else hot
         decision = decide(spec, estimated, self.slots, given)
         self.plan, self.record = decision.plan, decision.record
@@ -85,7 +86,11 @@ class Join:
         simple = condition.in_arrow(events, self.cluster.times_are_utc) if test else None
         if simple is not None or not test:
             events = Events(self.spec, self._giant_columns())
-        tables = self._broadcast(events, self.plan) if isinstance(self.plan, Broadcast) else self._shuffled(events, self.plan)
+        tables = (
+            self._broadcast(events, self.plan)
+            if isinstance(self.plan, Broadcast)
+            else self._shuffled(events, self.plan)
+        )
         defers = any(side.preserved and self._may_copy(side) for side in self.spec.sides)
         slots = -(-tasks // 8)
 
@@ -97,6 +102,8 @@ class Join:
                 yield from settler.claims(post, slots)
             else:
                 yield from delivered
+                if next(settler.claims(post, slots), None):
+                    raise SpatialSkewError("An input changed after it was sampled. Cache it, and join again.")
 
         def settle(items: Iterable[T | Claim]) -> Iterator[T]:
             claims = []
@@ -114,7 +121,7 @@ class Join:
         return shuffle(finished, slots).mapPartitions(settle) if defers else finished
 
     def _broadcast(self, events: Events, plan: Broadcast) -> "RDD[pa.Table]":
-        spec, post = self.spec, self.cluster.post
+        spec, post, context = self.spec, self.cluster.post, self.cluster.context
         small, streamed = spec.sides[plan.small], spec.sides[1 - plan.small]
 
         def pack(chunks: Iterator[Chunk], _: object) -> Iterator[tuple[int, Parcel]]:
@@ -122,13 +129,15 @@ class Join:
                 yield small.number, post.pack(with_roles(small, Rows.read(spec, small, chunk).table, chunk.ids, COPY))
 
         packing = self.meter.counting(f"read {small.label}", pack)
-        parcels = self.sources[small.number].map(small.read, packing, self._read_tasks(small)).collect()
-        stage = JoinStage(events, plan.tasks, self.cluster.context.broadcast(Shared(parcels)))
+        parcels = as_rdd(
+            context, self.sources[small.number].map(small.read, packing, self._read_tasks(small))
+        ).collect()
+        stage = JoinStage(events, plan.tasks, context.broadcast(Shared(parcels)))
         work = self.meter.counting(JOIN_STAGE, partial(stage.join_stream, streamed.number))
-        return self.sources[streamed.number].map(streamed.read, work, plan.tasks, plan.part_costs)
+        return as_rdd(context, self.sources[streamed.number].map(streamed.read, work, plan.tasks, plan.part_costs))
 
     def _shuffled(self, events: Events, plan: Plan) -> "RDD[pa.Table]":
-        def route(side: Side) -> "RDD[Any]":
+        def route(side: Side) -> Pass[Any]:
             source, tasks = self.sources[side.number], self._read_tasks(side)
             if plan.is_salted or side.preserved:
                 source = source.with_stable_order(side.read)
@@ -137,12 +146,16 @@ class Join:
             return source.map(side.read, self.meter.counting("read and route", router.route), tasks)
 
         context, has_giants = self.cluster.context, any(map(self._shares_giants, self.spec.sides))
-        parcels = shuffle(context.union([route(side) for side in self.spec.sides]), plan.tasks + has_giants)
+        parcels = shuffle(as_rdd(context, *map(route, self.spec.sides)), plan.tasks + has_giants)
         shared = None
         if has_giants:  # The join reuses this job's shuffle.
-            giants = context.runJob(parcels, lambda sent: [(label.side, parcel) for label, parcel in sent], [plan.tasks])
+            giants = context.runJob(
+                parcels, lambda sent: [(label.side, parcel) for label, parcel in sent], [plan.tasks]
+            )
             shared = context.broadcast(Shared(giants))
-        return parcels.mapPartitions(self.meter.counting(JOIN_STAGE, partial(JoinStage(events, plan.tasks, shared).join_pieces, plan)))
+        return parcels.mapPartitions(
+            self.meter.counting(JOIN_STAGE, partial(JoinStage(events, plan.tasks, shared).join_pieces, plan))
+        )
 
     def _read_tasks(self, side: Side) -> int:
         volume = self.samples[side.number].total_bytes
@@ -160,7 +173,9 @@ class Join:
         return [
             side.alias(side.geometry.name)
             for side, tested in zip(self.spec.sides, self.spec.condition_columns, strict=True)
-            if side.geometry and self._has_giants(side) and side.geometry.name in set(side.carried) - {*tested, *side.keys}
+            if side.geometry
+            and self._has_giants(side)
+            and side.geometry.name in set(side.carried) - {*tested, *side.keys}
         ]
 
     def _may_copy(self, side: Side) -> bool:

@@ -28,8 +28,12 @@ class Events:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        carried = [(side.alias(name), side.schema.field(name).type) for side in self.spec.sides for name in side.carried]
-        fields = [(name, pa.dictionary(pa.int32(), kind) if name in self.giant_columns else kind) for name, kind in carried]
+        carried = [
+            (side.alias(name), side.schema.field(name).type) for side in self.spec.sides for name in side.carried
+        ]
+        fields = [
+            (name, pa.dictionary(pa.int32(), kind) if name in self.giant_columns else kind) for name, kind in carried
+        ]
         counted = [*((name, pa.int64()) for name in (*NUMBERS, ID)), (ROLE, pa.int8())]
         return pa.schema(fields + (counted if self.has_roll_call else []))
 
@@ -87,13 +91,17 @@ class Events:
                 used, positions = np.unique(np.arange(len(rows)) if chosen is None else chosen, return_inverse=True)
                 known = column.take(used)
                 missing = np.asarray(known.is_null())[positions]
-                values[name] = pa.DictionaryArray.from_arrays(pa.array(positions, pa.int32(), missing), known.fill_null(""))
+                values[name] = pa.DictionaryArray.from_arrays(
+                    pa.array(positions, pa.int32(), missing), known.fill_null("")
+                )
             else:
                 values[name] = column if indices is None else column.take(indices)
         return values
 
     def _table(self, columns: dict[str, pa.Array], count: int) -> pa.Table:
-        arrays = [columns[field.name] if field.name in columns else pa.nulls(count, field.type) for field in self.schema]
+        arrays = [
+            columns[field.name] if field.name in columns else pa.nulls(count, field.type) for field in self.schema
+        ]
         return conform(pa.Table.from_arrays(arrays, self.schema.names), self.schema)
 
 

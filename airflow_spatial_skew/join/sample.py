@@ -1,6 +1,6 @@
 """What the planner knows of a side: a bounded, seeded sample, and a few exact totals."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import shapely
-from pyspark import RDD
+from pyspark import SparkContext
 
-from airflow_spatial_skew.cluster.sources import Census, Source
+from airflow_spatial_skew.cluster.meter import Counts, Meter
+from airflow_spatial_skew.cluster.sources import Census, Source, as_rdd
 from airflow_spatial_skew.geometry.compiled import Floats, Ints
 from airflow_spatial_skew.geometry.encoding import naming_rows
 from airflow_spatial_skew.join.keys import Hashes, as_text, has_null, hash_keys
@@ -31,6 +32,7 @@ POINT_WKB_BYTES = 40
 class Drawn(NamedTuple):
     """The sample of one chunk."""
 
+    seed: int
     columns: dict[str, Any]
     key_texts: list[pa.Array]
     checked: int = 0
@@ -68,25 +70,40 @@ class Sample:
         return [column[row].as_py() for column in self.key_texts]
 
 
-def draw_samples(spec: JoinSpec, sources: Sequence[Source], size: int, slots: int) -> tuple[Sample, Sample]:
-    def draw(number: int, source: Source) -> "RDD[tuple[int, Drawn | Census]]":
-        side = replace(spec.sides[number], carried=())
-        # The seeds differ, or a self-join would draw every row together with itself.
-        drawn = source.sample(side.located_by, size, 2 * spec.options.seed + number, partial(_summarise, spec, side), slots)
-        return drawn.map(lambda item: (number, item))
+def draw_samples(
+    context: SparkContext, spec: JoinSpec, sources: Sequence[Source], size: int, slots: int, meter: Meter
+) -> tuple[Sample, Sample]:
+    # The seeds differ, or a self-join would draw every row together with itself.
+    seeds = [2 * spec.options.seed + side.number for side in spec.sides]
 
-    found = draw(0, sources[0]).union(draw(1, sources[1])).collect()
+    def draw(chosen: dict[int, Source]) -> list[Drawn | Census]:
+        passes, counted = [], []
+        for number, source in chosen.items():
+            side = replace(spec.sides[number], carried=())
+            summarise = partial(_summarise, spec, side, seeds[number])
+            tasks, census = source.sample(side.located_by, size, seeds[number], summarise, slots)
+            passes.append(tasks)
+            counted += census
+        return [*counted, *as_rdd(context, *passes).mapPartitions(meter.counting("sample", _count_rows)).collect()]
+
+    found = draw(dict(enumerate(sources)))
     samples = []
     for side, source in zip(spec.sides, sources, strict=True):
         payload = source.row_bytes([name for name in side.carried if name not in side.located_by])
-        sample = _assemble([item for number, item in found if number == side.number], payload)
+        sample = _assemble([item for item in found if item.seed == seeds[side.number]], payload)
         if better := source.knowing(sample.rows):
-            sample = _assemble(draw(side.number, better).values().collect(), payload)
+            sample = _assemble(draw({side.number: better}), payload)
         samples.append(sample)
     return samples[0], samples[1]
 
 
-def _summarise(spec: JoinSpec, side: Side, chunk: Chunk, weights: Floats) -> Drawn:
+def _count_rows(items: Iterable[Drawn | Census], counts: Counts) -> Iterator[Drawn | Census]:
+    for item in items:
+        counts["rows_in"] += item.rows if isinstance(item, Census) else 0
+        yield item
+
+
+def _summarise(spec: JoinSpec, side: Side, seed: int, chunk: Chunk, weights: Floats) -> Drawn:
     rows, count = Rows.read(spec, side, chunk), len(weights)
     columns = {
         "weights": weights,
@@ -98,7 +115,7 @@ def _summarise(spec: JoinSpec, side: Side, chunk: Chunk, weights: Floats) -> Dra
     }
     if side.keys:
         columns["boxes"][has_null(rows.keys)] = np.nan
-    drawn = Drawn(columns, [as_text(column) for column in rows.keys])
+    drawn = Drawn(seed, columns, [as_text(column) for column in rows.keys])
     if not side.geometry:
         return drawn
     # A chunk's share of the budget shrinks with the share of the table that is sampled.
@@ -117,7 +134,9 @@ def _assemble(items: Sequence[Drawn | Census], payload_bytes: float) -> Sample:
     census = [item for item in items if isinstance(item, Census)]
     empty = {"weights": np.empty(0), "boxes": np.empty((0, 4)), "vertices": np.empty(0, int), "sizes": np.empty(0)}
     empty |= {"parts": np.empty(0, int), "hashes": np.empty(0, np.uint64)}
-    columns: dict[str, Any] = {name: np.concatenate([empty[name], *(part.columns[name] for part in drawn)]) for name in empty}
+    columns: dict[str, Any] = {
+        name: np.concatenate([empty[name], *(part.columns[name] for part in drawn)]) for name in empty
+    }
     columns["sizes"] += payload_bytes
     return Sample(
         rows=sum(part.rows for part in census),

@@ -157,9 +157,7 @@ class _Task:
         yield from self.stream(map(_loaded, chunks), giants, tile)
         yield from self._finish(giants, [], shared[streamed], tile)
 
-    def stream(
-        self, chunks: Iterable[Rows], others: list[Rows], tile: tuple[float, ...] = PLANE
-    ) -> Iterator[pa.Table]:
+    def stream(self, chunks: Iterable[Rows], others: list[Rows], tile: tuple[float, ...] = PLANE) -> Iterator[pa.Table]:
         for rows in chunks:
             for other in others:
                 yield from self._pairs(rows, other, tile)

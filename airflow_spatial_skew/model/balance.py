@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from statistics import fmean, median
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from airflow_spatial_skew.model.base import Lower, Model, Request
 from airflow_spatial_skew.model.tasks import StageRecord, TaskRecord
@@ -25,6 +25,11 @@ class BalanceRule(Request):
 
 class CheckRequest(BalanceRule):
     run: str = Field(description="A join's run id, or its output table for the latest run.")
+
+    @field_validator("run", mode="before")
+    @classmethod
+    def _from_xcom(cls, value: Any) -> Any:
+        return value.get("run_id", value) if isinstance(value, dict) else value
 
 
 class StageBalance(Model):

@@ -56,6 +56,11 @@ class Result(Model):
     warnings: list[str] = []
 
     @property
+    def is_dry_run(self) -> bool:
+        """A dry run is recorded, so that its operator can read it, but is no part of its table's history."""
+        return False
+
+    @property
     def balance_ratio(self) -> float | None:
         return None
 

@@ -64,6 +64,10 @@ class JoinResult(Result):
     spill_bytes: int = 0
 
     @property
+    def is_dry_run(self) -> bool:
+        return not self.committed
+
+    @property
     def balance_ratio(self) -> float | None:
         return max((stage.ratio for stage in self.balance if stage.is_join), default=None)
 

@@ -1,8 +1,10 @@
 """One description of a catalog, which PyIceberg opens and Spark's settings are derived from."""
 
 import os
+import re
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from pydantic import Field
 from pyiceberg.catalog import Catalog, load_catalog
@@ -15,6 +17,7 @@ from airflow_spatial_skew.model.errors import BadInput, choices
 
 STATE_NAMESPACE = "spatial_skew"
 EMBEDDED_NAME = "embedded"
+SECRET_KEYS = "(?i)secret|password|token|credential|(access|account)[.-]?key|authorization"
 
 
 def home() -> Path:
@@ -47,6 +50,14 @@ class CatalogSpec(Model):
                 f"Describe it in ~/.pyiceberg.yaml, or in PYICEBERG_CATALOG__{name.upper()}__URI and its kin."
             )
         return cls(name=name, properties={key: value for key, value in properties.items() if isinstance(value, str)})
+
+    @property
+    def secrets(self) -> list[str]:
+        """Values to keep out of logs and records."""
+        found = [value for key, value in self.properties.items() if re.search(SECRET_KEYS, key)]
+        password = urlsplit(self.properties.get("uri", "")).password or ""
+        parts = [*found, *(value.partition(":")[2] for value in found), password, unquote(password)]
+        return sorted({part for part in parts if len(part) >= 4}, key=len, reverse=True)
 
     @property
     def is_local(self) -> bool:

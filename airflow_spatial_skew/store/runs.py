@@ -11,7 +11,7 @@ from airflow_spatial_skew.store.state import Row, StateTable
 
 R = TypeVar("R", bound=Result)
 
-SUCCEEDED, REFUSED, FAILED = "succeeded", "refused", "failed"
+SUCCEEDED, DRY_RUN, REFUSED, FAILED = "succeeded", "dry run", "refused", "failed"
 _COLUMNS = [
     ("run_id", pa.string()),
     ("origin", pa.string()),
@@ -30,7 +30,8 @@ class Runs:
         self.table = StateTable(lake, "runs", _COLUMNS)
 
     def record(self, kind: str, origin: str, result: Result) -> None:
-        row = {"run_id": result.run_id, "origin": origin, "kind": kind, "subject": result.subject, "status": SUCCEEDED}
+        row = {"run_id": result.run_id, "origin": origin, "kind": kind, "subject": result.subject}
+        row["status"] = DRY_RUN if result.is_dry_run else SUCCEEDED
         figures = {"seconds": result.seconds, "ratio": result.balance_ratio, "result": result.model_dump_json()}
         self.table.append([row | figures])
 
@@ -39,7 +40,7 @@ class Runs:
         self.table.append([{"run_id": run_id, "origin": origin, "kind": kind, "status": status, "error": str(error)}])
 
     def find(self, run_id: str, result_type: type[R], **equal: Any) -> R | None:
-        rows = self.table.read(["result"], run_id=run_id, status=SUCCEEDED, **equal)
+        rows = [row for row in self.table.read(["result"], run_id=run_id, **equal) if row["result"]]
         return result_type.model_validate_json(rows[0]["result"]) if rows else None
 
     def errors(self, run_id: str) -> list[SpatialSkewError]:

@@ -82,7 +82,9 @@ class Scan:
     @property
     def declared_crs(self) -> dict[str, str]:
         properties = self.table.properties
-        return {name: properties[CRS_PROPERTY + name] for name in self.schema.names if CRS_PROPERTY + name in properties}
+        return {
+            name: properties[CRS_PROPERTY + name] for name in self.schema.names if CRS_PROPERTY + name in properties
+        }
 
     def total(self, figure: str) -> int:
         """A figure from the snapshot's summary, such as `records` or `files-size`. The filter is not applied."""
@@ -112,7 +114,10 @@ class Scan:
         if any(file.file_format != FileFormat.PARQUET for file in files):
             return "it has ORC or Avro files"
         in_every_spec = set.intersection(
-            *({part.source_id for part in spec.fields if isinstance(part.transform, IdentityTransform)} for spec in specs)
+            *(
+                {part.source_id for part in spec.fields if isinstance(part.transform, IdentityTransform)}
+                for spec in specs
+            )
         )
         reader = SplitReader(
             schema=self.schema,

@@ -1,0 +1,18 @@
+"""Spares Spark's Python workers the work that they would repeat for every task."""
+
+import sys
+from pathlib import Path
+from zipimport import zipimporter
+
+_SPARK_ARCHIVES = ("pyspark.zip", "py4j-", "spark-core")
+
+
+def is_spark_archive(path: str) -> bool:
+    return Path(path).name.startswith(_SPARK_ARCHIVES)
+
+
+def stop_rereading_spark_archives() -> None:
+    """Before each task, PySpark has Python list its own archives again, which takes over 0.1 s. They never change."""
+    for importer in list(sys.path_importer_cache.values()):
+        if isinstance(importer, zipimporter) and is_spark_archive(importer.archive):
+            vars(importer)["invalidate_caches"] = lambda: None

@@ -1,0 +1,163 @@
+"""Sedona's own join in the JVM, for clusters whose executors have no Python packages."""
+
+from collections.abc import Sequence
+from math import ceil
+from typing import NamedTuple
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from airflow_spatial_skew.cluster.frames import column, spark_schema
+from airflow_spatial_skew.cluster.meter import task_slots
+from airflow_spatial_skew.cluster.sources import TASK_BYTES
+from airflow_spatial_skew.join.condition import filter_in_spark
+from airflow_spatial_skew.join.spec import ALIASES, JoinSpec, Side, check_crs
+from airflow_spatial_skew.model.errors import BadInput
+from airflow_spatial_skew.model.join_result import PlanRecord
+from airflow_spatial_skew.tables.splits import label_column
+
+_SIDES = ("left", "right")
+_FILE_EXPANSION = 4
+"""Parsed geometry takes about this many times its compressed size."""
+
+
+class _Survey(NamedTuple):
+    rows: int
+    usable: int
+    vertices: int
+    srids: list[int]
+    invalid: str | None
+    """A row whose shape is invalid."""
+
+
+class SedonaJoin:
+    """Creating one surveys both sides, and refuses what Sedona would get wrong."""
+
+    def __init__(self, spec: JoinSpec, frames: Sequence[DataFrame], file_bytes: int | None = None) -> None:
+        self.spec, self.spark = spec, frames[0].sparkSession
+        if not self.spark.catalog.functionExists("ST_Intersects"):
+            raise BadInput("This session has no Sedona. Create it with SedonaContext, or use strategy='auto'.")
+        self.frames = [_with_shape(side, frame) for side, frame in zip(spec.sides, frames, strict=True)]
+        surveys = [_survey(side, frame) for side, frame in zip(spec.sides, self.frames, strict=True)]
+        declared = [(side.label, side.geometry.crs) for side in spec.sides if side.geometry]
+        stated = [
+            (side.label, f"EPSG:{srid}")
+            for side, each in zip(spec.sides, surveys, strict=True)
+            for srid in each.srids
+            if srid
+        ]
+        check_crs(spec.options, *declared, *stated)
+        self.rows, self.is_empty = [survey.rows for survey in surveys], not all(survey.usable for survey in surveys)
+        # Sedona balances the rows of one side only, and an index of the larger shapes saves the most tests.
+        grid = int(surveys[1].usable > surveys[0].usable)
+        index = int(surveys[1].vertices * surveys[0].usable >= surveys[0].vertices * surveys[1].usable)
+        volume = (
+            _FILE_EXPANSION * file_bytes
+            if file_bytes
+            else sum(16 * each.vertices + 64 * each.usable for each in surveys)
+        )
+        wanted = spec.options.partitions or max(ceil(volume / TASK_BYTES), task_slots(self.spark.sparkContext))
+        tasks = max(min(wanted, surveys[grid].usable // 2), 1)  # Sedona throws above half the row count.
+        self.settings = {
+            "spark.sql.adaptive.enabled": "true",
+            "sedona.join.autoBroadcastJoinThreshold": "-1",
+            "sedona.join.gridtype": spec.options.grid,
+            "sedona.join.numpartition": str(tasks),
+            "sedona.join.spatitionside": _SIDES[grid],
+            "sedona.join.indexbuildside": _SIDES[index],
+            "sedona.join.approxcount": "-1",
+        }
+        reason = f"it was asked for; the {spec.options.grid} follows the {_SIDES[grid]} side, and the {_SIDES[index]} is indexed"
+        self.record = PlanRecord(strategy="sedona", reason=reason, tasks=tasks)
+
+    def frame(self) -> DataFrame:
+        """It changes the session's settings, since Sedona reads them only when the DataFrame runs."""
+        spec, options = self.spec, self.spec.options
+        for key, value in self.settings.items():
+            self.spark.conf.set(key, value)
+            self.spark.conf.set(key if key.startswith("spark.") else f"spark.{key}", value)
+        left, right = (frame.where(f"{alias}_usable") for frame, alias in zip(self.frames, ALIASES, strict=True))
+        distance = [F.lit(float(options.distance or 0))] if options.predicate == "dwithin" else []
+        name = f"ST_{str(options.spatial_predicate).replace('_', '')}"
+        joined = left.join(right, F.call_function(name, F.col("l_shape"), F.col("r_shape"), *distance))
+        joined = joined.select(*(side.alias(name) for side in spec.sides for name in side.carried))
+        if options.condition:
+            # A filter that looks random is not pushed into the join, where an equality turns Sedona's planner off.
+            joined = filter_in_spark(spec, joined, F.rand() < F.spark_partition_id() - F.lit(1 << 30))
+        plan = joined._jdf.queryExecution().sparkPlan().toString()
+        if self.is_empty:
+            joined = joined.limit(0)
+        elif "RangeJoin" not in plan and "DistanceJoin" not in plan:
+            raise BadInput("Sedona would run this join as a nested loop. Use strategy='auto'.")
+        sources = (
+            (each.name, side.alias(name))
+            for each in spec.joined
+            for side, name in zip(spec.sides, each.sources, strict=True)
+            if name
+        )
+        joined = joined.select(*(F.col(alias).alias(name) for name, alias in sources))
+        return self._aggregated(joined) if spec.group_by else joined
+
+    def _aggregated(self, joined: DataFrame) -> DataFrame:
+        types = spark_schema(self.spec.output_schema)
+        totals = []
+        for function, source, name in self.spec.aggregates:
+            values = column(source) if source else F.lit(1)
+            total = F.call_function(function, values.cast("double") if function == "mean" else values)
+            totals.append(total.cast(types[name].dataType).alias(name))
+        return joined.groupBy(*map(column, self.spec.group_by)).agg(*totals)
+
+
+def _with_shape(side: Side, frame: DataFrame) -> DataFrame:
+    assert side.geometry is not None
+    alias, label = ALIASES[side.number], label_column(side.schema)
+    values = [column(name) for name in side.geometry.columns]
+    if len(values) == 2:
+        shape = F.call_function("ST_Point", *(value.cast("double") for value in values))
+    elif side.geometry.is_wkb:
+        shape = F.call_function("ST_GeomFromWKB", values[0])
+    else:
+        shape = F.when(values[0].startswith("0"), F.call_function("ST_GeomFromWKB", values[0]))
+        shape = shape.otherwise(F.call_function("ST_GeomFromEWKT", values[0]))
+    named = F.concat(F.lit(f"the row where {label} = "), column(label).cast("string")) if label else F.lit(None)
+    carried = (column(name).alias(side.alias(name)) for name in side.carried)
+    frame = frame.select(
+        *carried, shape.alias(f"{alias}_shape"), F.coalesce(named, F.lit("a row")).alias(f"{alias}_row")
+    )
+    return frame.withColumn(f"{alias}_usable", _is_usable(F.col(f"{alias}_shape")))
+
+
+def _is_usable(shape: Column) -> Column:
+    """A NaN or infinite coordinate shows in the box of a point, and in the length of anything longer."""
+    figures = [
+        F.call_function(name, shape) for name in ("ST_XMin", "ST_XMax", "ST_YMin", "ST_YMax", "ST_Length", "ST_Area")
+    ]
+    return ~F.call_function("ST_IsEmpty", shape) & ~F.isnan(sum(figures[1:], figures[0]) * 0)
+
+
+def _survey(side: Side, frame: DataFrame) -> _Survey:
+    assert side.geometry is not None
+    alias = ALIASES[side.number]
+    shape, usable = F.col(f"{alias}_shape"), F.col(f"{alias}_usable")
+    figures = [
+        F.count("*"),
+        F.count_if(usable),
+        F.coalesce(F.sum(F.call_function("ST_NPoints", shape)), F.lit(0)),
+        F.collect_set(F.call_function("ST_SRID", shape)),
+        F.min(F.when(usable & ~F.call_function("ST_IsValid", shape), F.col(f"{alias}_row"))),
+    ]
+    try:
+        survey = _Survey(*frame.agg(*figures).collect()[0])
+    except Exception as error:
+        if "org.apache.sedona" not in str(error) or "ParseException" not in str(error):
+            raise
+        raise BadInput(
+            f"In {side.label}, column {side.geometry.name!r} has a value that Sedona cannot read. "
+            "Run with strategy='auto', which names the row."
+        ) from None
+    if survey.invalid:
+        raise BadInput(
+            f"In {side.label}, column {side.geometry.name!r} has an invalid shape in {survey.invalid}, and Sedona "
+            "can throw or give other rows for those. Use strategy='auto'."
+        )
+    return survey

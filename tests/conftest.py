@@ -1,0 +1,74 @@
+"""Real parts for all tests: one local Spark, one SQLite catalog, and Airflow with its own database."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+
+# Airflow reads these once, when it is first imported.
+HOME = Path(tempfile.mkdtemp(prefix="spatial-skew-tests-"))
+os.environ |= {
+    "AIRFLOW_HOME": str(HOME / "airflow"),
+    "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+    "AIRFLOW__CORE__DAGS_FOLDER": str(HOME / "dags"),
+    "SPATIAL_SKEW_HOME": str(HOME / "lake"),
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+}
+(HOME / "dags").mkdir()
+
+from support import Bench  # noqa: E402
+
+from airflow_spatial_skew.jobs.context import Job  # noqa: E402
+from airflow_spatial_skew.store.catalog import CatalogSpec, Lake  # noqa: E402
+
+
+def pytest_unconfigure():
+    shutil.rmtree(HOME, ignore_errors=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Where everything was installed for the tests, a missing program is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("SPATIAL_SKEW_NO_SKIPS") and "shared folder" not in str(report.longrepr):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session")
+def spark():
+    """One JVM with every jar. A failed task is retried, as on a cluster."""
+    conf = {"spark.driver.memory": "2g", "spark.sql.shuffle.partitions": "2"}
+    job = Job(Lake(CatalogSpec.embedded()), master="local[2,2]", conf=conf, jars=frozenset({"iceberg", "sedona"}))
+    yield job.spark
+    job.context.stop()
+
+
+@pytest.fixture
+def lake():
+    """The embedded catalog, with a state namespace of this test's own."""
+    return Lake(CatalogSpec.embedded(), f"state_{uuid4().hex[:8]}")
+
+
+@pytest.fixture
+def tables(lake):
+    """Tables in a namespace of this test's own, without Spark."""
+    return Bench(lake)
+
+
+@pytest.fixture
+def bench(tables, spark):
+    """The same, with Spark running for the jobs."""
+    tables.spark = spark
+    return tables
+
+
+@pytest.fixture(scope="session")
+def airflow_database():
+    subprocess.run(["airflow", "db", "migrate"], check=True, capture_output=True)
