@@ -1,0 +1,1 @@
+"""What deferred sensors run in the triggerer."""
