@@ -18,7 +18,7 @@ PREDICATES, HOWS = get_args(Predicate), get_args(How)
 
 def lattice_shape(rng, size=12):
     x, y = rng.integers(0, size, 2)
-    corners = (x, y) + rng.integers(-3, 4, (5, 2))
+    corners = np.array([x, y]) + rng.integers(-3, 4, (5, 2))
     width, height = rng.integers(1, 6, 2)
     makers = [
         lambda: shapely.Point(x, y),

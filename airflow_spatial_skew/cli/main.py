@@ -8,10 +8,10 @@ import traceback
 import click
 
 from airflow_spatial_skew import __version__
-from airflow_spatial_skew.cli import diagnose, hot_keys, join, layout, report, tune
+from airflow_spatial_skew.cli import demo, diagnose, hot_keys, join, layout, report, tune
 from airflow_spatial_skew.model.errors import SpatialSkewError
 
-_COMMANDS = [each for module in (join, diagnose, hot_keys, layout, tune, report) for each in module.COMMANDS]
+_COMMANDS = [each for module in (demo, join, diagnose, hot_keys, layout, tune, report) for each in module.COMMANDS]
 
 
 @click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})

@@ -55,7 +55,7 @@ class Meter:
         """`work` adds to the counts, under the names of `TaskRecord`'s fields."""
 
         def run(items: A) -> Iterator[B]:
-            counts: Any = Counter(setup_seconds=loading_seconds())
+            counts: Any = Counter({"setup_seconds": loading_seconds()})
             yield from work(items, counts)
             if task := TaskContext.get():
                 self.reports.add({(task.stageId(), task.partitionId()): (stage, dict(counts))})

@@ -100,7 +100,7 @@ class FileSource(Source):
     reader = "direct"
 
     @property
-    def schema(self) -> pa.Schema:  # type: ignore[override]
+    def schema(self) -> pa.Schema:
         return self.files.schema
 
     def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> "Pass[T]":

@@ -14,6 +14,14 @@ _X_NAME = re.compile(r"(.*?(?:^|[\W_]))(lon|lng|long|longitude|x)((?:[\W_].*)?)"
 _Y_FOR_X = {"lon": "lat", "lng": "lat", "long": "lat", "longitude": "latitude", "x": "y"}
 
 
+class Unreadable(Exception):
+    """The value in this row is no geometry that we can use."""
+
+    def __init__(self, row: int, fault: str) -> None:
+        super().__init__(row, fault)
+        self.row, self.fault = row, fault
+
+
 @dataclass(frozen=True)
 class GeometryColumn:
     owner: str

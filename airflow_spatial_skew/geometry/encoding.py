@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import shapely
 
-from airflow_spatial_skew.geometry.column import GeometryColumn
-from airflow_spatial_skew.geometry.shapes import Unreadable
+from airflow_spatial_skew.geometry.column import GeometryColumn, Unreadable
 from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.tables.arrow import whole
 

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import shapely
 
+from airflow_spatial_skew.geometry.column import Unreadable
 from airflow_spatial_skew.geometry.compiled import Flags, Floats, Ints
-from airflow_spatial_skew.geometry.shapes import AREA, POINT, Shapes, Unreadable
+from airflow_spatial_skew.geometry.shapes import AREA, POINT, Shapes
 from airflow_spatial_skew.geometry.sieve import APART, MEET, UNSURE, Edges, sift
 
 EARTH_RADIUS_METERS = 6_371_008.8

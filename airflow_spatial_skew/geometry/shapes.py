@@ -12,6 +12,7 @@ import shapely
 from geoarrow.c.lib import GeoArrowCException
 from numpy.typing import NDArray
 
+from airflow_spatial_skew.geometry.column import Unreadable
 from airflow_spatial_skew.geometry.compiled import Flags, Floats, Ints, compiled, frozen
 from airflow_spatial_skew.tables.arrow import whole
 
@@ -20,14 +21,6 @@ NOTHING, POINT, LINEAR, AREA, MIXED, MALFORMED = range(6)
 
 _NULL, _COLLECTION = -1, 7
 _PATHS = geoarrow.multilinestring().with_coord_type(geoarrow.CoordType.INTERLEAVED)
-
-
-class Unreadable(Exception):
-    """The value in this row is no geometry that we can use."""
-
-    def __init__(self, row: int, fault: str) -> None:
-        super().__init__(row, fault)
-        self.row, self.fault = row, fault
 
 
 class Shapes:
@@ -43,6 +36,8 @@ class Shapes:
         self._offsets = frozen(np.frombuffer(offsets or bytes(4), np.int32)[self.wkb.offset :][: count + 1], np.int32)
         self._bytes = frozen(np.frombuffer(data or b"", np.uint8), np.uint8)
         xy = np.empty((count, 2))
+        rows: Ints
+        paths: Ints
         if not self.wkb.null_count and _copy_points(self._bytes, self._offsets, xy):
             types, rows = np.ones(count, np.int16), np.arange(count + 1, dtype=np.int32)
             paths = rows

@@ -101,7 +101,7 @@ class Job:
     def post(self) -> "Post":
         from airflow_spatial_skew.cluster.exchange import Post
 
-        if not settings.is_local(self.context.master) or self.conf.get(settings.LOCAL_FILES) == "false":
+        if not settings.is_local(self.context.master or "") or self.conf.get(settings.LOCAL_FILES) == "false":
             return Post()
         # Inside Spark's own scratch folder, which the JVM deletes even if we are killed.
         folder = tempfile.mkdtemp(dir=self.context._temp_dir)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from airflow_spatial_skew.join.planner import HotKeys
 
 REQUEST, RESULT = JoinRequest, JoinResult
+SEDONA_JARS: frozenset[Jar] = frozenset({"iceberg", "sedona"})
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +45,8 @@ def prepare(request: JoinRequest, job: Job) -> Prepared[JoinResult]:
         spec.crs,
     )
     output.check([left.table, right.table])
-    jars: set[Jar] = {"iceberg", "sedona"} if request.strategy == "sedona" else set()
-    if sink.needs_spark_writer(job, output) or job.why_spark_must_read(left) or job.why_spark_must_read(right):
-        jars.add("iceberg")
-    return Prepared(request, _Run(job, request, spec, (left, right), output).run, frozenset(jars))
+    jars = SEDONA_JARS if request.strategy == "sedona" else sink.jars_for(job, output, (left, right))
+    return Prepared(request, _Run(job, request, spec, (left, right), output).run, jars)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from pyiceberg.table.snapshots import Snapshot
 
+from airflow_spatial_skew.cluster.settings import Jar
 from airflow_spatial_skew.jobs.context import Job
 from airflow_spatial_skew.model.errors import BadInput
+from airflow_spatial_skew.tables.files import WrittenFile
 from airflow_spatial_skew.tables.output import Output
+from airflow_spatial_skew.tables.scan import Scan, arrow_schema
 
 if TYPE_CHECKING:
     from pyspark import RDD
@@ -22,15 +25,28 @@ def needs_spark_writer(job: Job, output: Output) -> bool:
     return not job.direct or output.why_spark_must_write() is not None
 
 
+def jars_for(job: Job, output: Output, scans: Iterable[Scan]) -> frozenset[Jar]:
+    needed = needs_spark_writer(job, output) or any(map(job.why_spark_must_read, scans))
+    return frozenset(["iceberg"] if needed else [])
+
+
 def write(job: Job, output: Output, produce: Produce, note: Callable[[], str] | None = None) -> Snapshot:
     """`note` is asked for once the rows are written, and survives a driver that dies just after the commit."""
     if needs_spark_writer(job, output):
         from airflow_spatial_skew.cluster.frames import spark_schema, to_frame
 
         return write_frame(job, output, to_frame(job.spark, produce(iter), spark_schema(output.schema)))
+    return write_files(output, lambda writer: produce(writer).collect(), note)
+
+
+def write_files(
+    output: Output,
+    run: Callable[[Callable[[Iterator[pa.Table]], Iterable[WrittenFile]]], list[WrittenFile]],
+    note: Callable[[], str] | None = None,
+) -> Snapshot:
     staged = output.stage()
     try:
-        written = produce(staged.writer.write).collect()
+        written = run(staged.writer.write)
         if note:
             staged.save_note(note())
     except BaseException:
@@ -44,7 +60,6 @@ def write_frame(job: Job, output: Output, frame: "DataFrame") -> Snapshot:
 
     from airflow_spatial_skew.cluster.frame_source import table_name
     from airflow_spatial_skew.cluster.frames import column, spark_schema
-    from airflow_spatial_skew.tables.scan import arrow_schema
 
     table = job.lake.find(output.name)
     if snapshot := output.committed(table):

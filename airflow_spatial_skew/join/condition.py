@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 def _scope(spec: JoinSpec) -> dict[tuple[str, ...], pa.Field]:
     """A name needs no `l.` or `r.` if only one side has it."""
-    scope = {}
+    scope: dict[tuple[str, ...], pa.Field] = {}
     for side, names in zip(spec.sides, spec.condition_columns, strict=True):
         elsewhere = {name.lower() for name in spec.sides[1 - side.number].schema.names} | set(ALIASES)
         for name in names:

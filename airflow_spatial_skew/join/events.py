@@ -49,7 +49,8 @@ class Events:
             sizes = sum(rows.sizes_without(self.giant_columns)[chosen] for rows, chosen in sides)
             runs = list(runs_within(np.asarray(sizes), BATCH_BYTES))
         for run in runs:
-            columns, count = {}, len(pairs[0][run])
+            columns: dict[str, pa.Array] = {}
+            count = len(pairs[0][run])
             for rows, chosen in sides:
                 columns |= self._values(rows, chosen[run]) if with_values else {}
                 if rows.side.preserved:

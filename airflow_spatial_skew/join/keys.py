@@ -37,7 +37,8 @@ def mix(values: NDArray[np.integer]) -> Hashes:
     mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed ^= mixed >> np.uint64(32)
     mixed *= np.uint64(0xD6E8FEB86659FD93)
-    return mixed ^ (mixed >> np.uint64(32))
+    mixed ^= mixed >> np.uint64(32)
+    return np.asarray(mixed)
 
 
 def hash_keys(columns: Sequence[pa.Array]) -> Hashes:

@@ -59,7 +59,7 @@ class Plan:
         for piece in np.argsort(-piece_costs, kind="stable"):
             load, owners[piece] = loads[0]
             heapq.heapreplace(loads, (load + piece_costs[piece], loads[0][1]))
-        task_costs = np.bincount(owners, piece_costs, tasks)
+        task_costs = np.bincount(owners, piece_costs, tasks).astype(float)
         owners, buckets = np.concatenate([owners, np.arange(tasks)]), np.append(buckets, tasks)
         order = np.argsort(owners, kind="stable")
         return cls(
@@ -106,5 +106,5 @@ class Plan:
             positions[dealt] += (mix(ids[rows[dealt]]) % buckets[dealt].astype(np.uint64)).astype(int)
             if len(dealt) < len(salted):
                 buckets[dealt] = 1
-                rows, positions = np.repeat(rows, buckets), ranges(positions, buckets)
+                return np.repeat(rows, buckets), self.pieces[ranges(positions, buckets)]
         return rows, self.pieces[positions]

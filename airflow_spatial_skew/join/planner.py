@@ -168,12 +168,12 @@ def _by_key(options: JoinOptions, estimate: Estimate, record: PlanRecord, chosen
     is_hot = (each.buckets(tasks)[1:] > 1) & (counts >= MIN_HOT_SAMPLE)
     straggles = is_hot & (each.costs[1:] > each.costs.sum() / tasks / 2)
     is_chosen = np.zeros(len(keys), bool)
-    for sample in samples if chosen else ():
-        for texts in sample.key_texts:
-            listed = np.isin(texts.to_numpy(), list(chosen.keys)) & ~np.isnan(sample.boxes[:, 0])
+    for sample in samples:
+        for texts in sample.key_texts if chosen else ():
+            listed = np.isin(texts.to_numpy(), list(chosen.keys if chosen else ())) & ~np.isnan(sample.boxes[:, 0])
             is_chosen[np.searchsorted(keys, sample.hashes[listed])] = True
 
-    def text(key: int) -> str:
+    def text(key: int | np.integer) -> str:
         sample, row = owners[firsts[key]]
         return ", ".join(sample.key_text(int(row)))
 

@@ -119,7 +119,7 @@ def resolve(options: JoinOptions, left: Described, right: Described) -> JoinSpec
         column.name: inputs[number].declared_crs[source]
         for column in joined
         for number, source in enumerate(column.sources)
-        if source in inputs[number].declared_crs and (not group_by or column.name in group_by)
+        if source and source in inputs[number].declared_crs and (not group_by or column.name in group_by)
     }
     spec = JoinSpec(options, (side_of(LEFT), side_of(RIGHT)), key_types, joined, group_by, aggregates, tested, crs)
     _ = spec.output_schema

@@ -12,6 +12,7 @@ from pyspark import Broadcast
 from airflow_spatial_skew.cluster.exchange import Parcel, receive, unpack
 from airflow_spatial_skew.cluster.meter import Counts, setting_up
 from airflow_spatial_skew.cluster.sources import task_number
+from airflow_spatial_skew.geometry.compiled import Ints
 from airflow_spatial_skew.geometry.index import PLANE, BoxIndex, z_order
 from airflow_spatial_skew.geometry.predicates import Relation
 from airflow_spatial_skew.join.events import Events
@@ -142,7 +143,7 @@ class _Task:
         views = _in_chunks(tables[streamed], CHUNK_BYTES)
         chunks = [replace(self.admit(Rows(self.spec, self.spec.sides[streamed], table))) for table in views]
         parts = list(_in_chunks(tables[held], CHUNK_BYTES))
-        order = np.arange(sum(map(len, parts)))
+        order: Ints = np.arange(sum(map(len, parts)))
         if side.geometry:
             order = z_order(np.nan_to_num(np.concatenate([Rows(self.spec, side, part).boxes for part in parts])))
         starts = np.cumsum([0, *map(len, parts)])

@@ -29,7 +29,8 @@ class Tiles:
         """Each row with each tile that its box touches, by row. A NaN box gets the number after the last tile."""
         boxes, room = frozen(boxes, np.float64), len(boxes) + len(boxes) // 4 + len(self)
         tree = frozen(self.axes, np.int64), frozen(self.cuts, np.float64), frozen(self.links, np.int64)
-        parts, done = [], 0
+        parts: list[Ints] = []
+        done = 0
         while not parts or done < len(boxes):
             pairs = np.empty((2, room), np.int32)
             done, found = _descend(*tree, len(self), boxes, done, pairs[0], pairs[1])
@@ -60,7 +61,8 @@ def by_cost(points: Floats, costs: Floats, target: float) -> Tiles:
         return axis, cut, rows[:below], rows[below:]
 
     points = np.asfortranarray(np.clip(points, -1e300, 1e300))
-    return _grow(np.arange(len(points)), halve)
+    everything: Ints = np.arange(len(points))
+    return _grow(everything, halve)
 
 
 def equal_grid(extent: Floats, count: int) -> Tiles:
@@ -84,7 +86,8 @@ def _halves(box: Floats, axis: int, cut: float) -> tuple[Floats, Floats]:
 
 def _grow(root: T, halve: Callable[[T], tuple[int, float, T, T] | None]) -> Tiles:
     queue: list[tuple[T, Floats] | None] = [(root, np.array(PLANE))]
-    nodes, extents = [], []
+    nodes = []
+    extents: list[Floats] = []
     for at, entry in enumerate(queue):
         assert entry is not None
         (state, box), queue[at] = entry, None

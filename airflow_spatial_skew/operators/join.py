@@ -5,6 +5,7 @@ from typing import Any
 from airflow_spatial_skew.model.join import JoinRequest
 from airflow_spatial_skew.model.split import SplitRequest
 from airflow_spatial_skew.operators.submit import SparkJobOperator
+from airflow_spatial_skew.report.text import describe_join, describe_split
 
 
 class SpatialJoinOperator(SparkJobOperator):
@@ -13,8 +14,6 @@ class SpatialJoinOperator(SparkJobOperator):
     request_type = JoinRequest
 
     def describe(self, result: Any) -> str:
-        from airflow_spatial_skew.report.text import describe_join
-
         return describe_join(result)
 
 
@@ -22,3 +21,6 @@ class SplitGeometriesOperator(SparkJobOperator):
     """Cuts giant shapes into pieces that share an id, for other engines' use."""
 
     request_type = SplitRequest
+
+    def describe(self, result: Any) -> str:
+        return describe_split(result)

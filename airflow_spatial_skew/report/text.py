@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
+from airflow_spatial_skew.model.base import Result
 from airflow_spatial_skew.model.join_result import JoinResult
+from airflow_spatial_skew.model.load import LoadResult
+from airflow_spatial_skew.model.split import SplitResult
 
 BAR_WIDTH = 40
 
 
 def histogram(seconds: Sequence[float], bins: int = 8) -> str:
+    import numpy as np
+
     counts, edges = np.histogram(seconds, bins, (0, max(seconds, default=0) or 1))
     bars = ("#" * int(np.ceil(count / max(counts.max(), 1) * BAR_WIDTH)) for count in counts)
     return "\n".join(
@@ -42,4 +45,26 @@ def describe_join(result: JoinResult) -> str:
         if plan.estimated_ratio is not None:
             lines.append(f"Estimated dearest task over the mean: {plan.estimated_ratio:.1f}x.")
         lines.append("Nothing was joined or written.")
+    return with_warnings(result, *lines)
+
+
+def describe_split(result: SplitResult) -> str:
+    return with_warnings(
+        result,
+        f"Cut {result.features_cut:,} of {result.features:,} features. The largest shape had "
+        f"{result.most_vertices_before:,} vertices, and now has {result.most_vertices_after:,}.",
+        f"Wrote {result.pieces:,} rows to {result.subject} (snapshot {result.snapshot_id}).",
+    )
+
+
+def describe_load(result: LoadResult) -> str:
+    geometry = (
+        f" Its geometry is in {result.geometry!r}, with CRS {(result.crs or 'unknown')[:80]}."
+        if result.geometry
+        else ""
+    )
+    return with_warnings(result, f"Loaded {result.rows:,} rows into {result.subject}.{geometry}")
+
+
+def with_warnings(result: Result, *lines: str) -> str:
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in result.warnings)])

@@ -78,7 +78,7 @@ class StateTable:
                 transaction.append(pa.Table.from_pylist(rows, self.schema), {_WRITE_ID: write_id})
 
         table = commit(self.lake, self.name, stage, NewTable(self.schema, _PROPERTIES))
-        if table.metadata.last_sequence_number % MAX_SMALL_FILES == MAX_SMALL_FILES - 1:
+        if table.metadata.next_sequence_number() % MAX_SMALL_FILES == 0:
             # The rows are safe. If tidying fails, a later writer does it.
             with suppress(Exception):
                 commit(self.lake, self.name, _merge_small_files)

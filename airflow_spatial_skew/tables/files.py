@@ -127,5 +127,4 @@ def _repetitive(table: pa.Table) -> Iterator[pa.Field]:
         if pa.types.is_dictionary(field.type):
             yield field
         elif not (pa.types.is_nested(field.type) or pa.types.is_null(field.type) or field.type == pa.uuid()):
-            if len(column.unique()) <= len(column) / 2:
-                yield field
+            yield from [field] if len(column.unique()) <= len(column) / 2 else []

@@ -28,6 +28,7 @@ _OPERATORS: dict[type[exp.Expr], tuple[_Compare, _Compare]] = {  # as written, a
     exp.GTE: (operator.ge, operator.le),
 }
 _ICEBERG: dict[_Compare, Any] = {
+    operator.contains: ice.In,
     operator.eq: ice.EqualTo,
     operator.ne: ice.NotEqualTo,
     operator.lt: ice.LessThan,
@@ -103,7 +104,7 @@ def _translate(node: exp.Expr | None, scope: Scope) -> Filter:
     if isinstance(node, exp.In) and node.expressions and not pa.types.is_floating(_field(node.this, scope).type):
         field = _field(node.this, scope)
         values = [_literal(item, field.type) for item in node.expressions]
-        listed = ice.In(term=field.name, values={_for_iceberg(value) for value in values})
+        listed = _ICEBERG[operator.contains](field.name, {_for_iceberg(value) for value in values})
         return Filter(pc.field(field.name).isin(pa.array(values, field.type)), listed)
     test = node.this if isinstance(node, exp.Not) else node
     if isinstance(test, exp.Is) and isinstance(test.expression, exp.Null):

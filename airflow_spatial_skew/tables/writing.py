@@ -56,7 +56,7 @@ class _Partitioner:
     spec: PartitionSpec
 
     def __call__(self, table: pa.Table) -> Iterator[tuple[Partition, str, pa.Table]]:
-        keys = {}
+        keys: dict[str, pa.Array] = {}
         for part in self.spec.fields:
             source = self.schema.find_field(part.source_id)
             column = iceberg_arrow._get_field_from_arrow_table(table, str(self.schema.find_column_name(part.source_id)))

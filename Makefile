@@ -1,0 +1,32 @@
+# Needs Python 3.11 or later, and Java 17 or 21. Everything else is installed into this folder.
+UV := .tools/bin/uv
+BIN := .venv/bin
+
+.PHONY: demo test lint install pin
+
+demo: install
+	@$(BIN)/spatial-skew demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.installed
+
+pin: $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--extra demo --group dev pyproject.toml --no-emit-package airflow-spatial-skew --output-file requirements.txt
+
+.venv/.installed: pyproject.toml requirements.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python .tools/bin/python .venv
+	$(UV) pip install --quiet --compile-bytecode --python $(BIN)/python --requirement requirements.txt --editable .
+	touch $@
+
+$(UV):
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv
