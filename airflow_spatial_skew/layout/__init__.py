@@ -1,0 +1,1 @@
+"""Adaptive resolution: grids, mappings, and tables that are laid out by them."""
