@@ -18,6 +18,7 @@ __getattr__ = lazy_exports(
     __name__,
     {
         "spatial_join": "jobs.function",
+        "recorded_spatial_join": "jobs.function",
         "read_window": "jobs.layout_functions",
         "append_with_mapping": "jobs.layout_functions",
     },

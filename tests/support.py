@@ -61,6 +61,9 @@ class Bench:
     def shapes(self, shapes, **columns):
         return self.put(shapes_table(shapes, **columns))
 
+    def folder(self, short):
+        return Path(self.lake.spec.properties["warehouse"].removeprefix("file://"), self.namespace, short)
+
     def read(self, name):
         return self.lake.table(name).scan().to_arrow()
 

@@ -8,10 +8,12 @@ import traceback
 import click
 
 from airflow_spatial_skew import __version__
-from airflow_spatial_skew.cli import demo, diagnose, hot_keys, join, layout, report, tune
+from airflow_spatial_skew.cli import demo, diagnose, doctor, hot_keys, join, layout, report, tune
 from airflow_spatial_skew.model.errors import SpatialSkewError
 
-_COMMANDS = [each for module in (demo, join, diagnose, hot_keys, layout, tune, report) for each in module.COMMANDS]
+_COMMANDS = [
+    each for module in (demo, join, diagnose, hot_keys, layout, tune, report, doctor) for each in module.COMMANDS
+]
 
 
 @click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
@@ -25,6 +27,9 @@ def main() -> None:
     logging.getLogger("airflow_spatial_skew").setLevel(logging.INFO)
     try:
         cli()
+    except SystemExit as stop:
+        if stop.code:  # Hosts such as Databricks take even an exit with 0 for a failure.
+            raise
     except SpatialSkewError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(error.exit_status)

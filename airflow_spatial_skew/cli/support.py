@@ -3,10 +3,12 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
+from uuid import uuid4
 
 import click
 from pydantic import BaseModel
@@ -16,6 +18,7 @@ from airflow_spatial_skew.model.base import Request
 from airflow_spatial_skew.model.errors import BadInput
 
 if TYPE_CHECKING:
+    from airflow_spatial_skew.jobs.context import Job
     from airflow_spatial_skew.store.catalog import Lake
 
 Q = TypeVar("Q", bound=Request)
@@ -30,29 +33,48 @@ class Shell:
     as_json: bool
     master: str | None = None
     conf: Sequence[str] = ()
+    hosted: bool = False
+    given_run_id: str | None = None
 
     @cached_property
     def lake(self) -> "Lake":
         from airflow_spatial_skew.store.catalog import CatalogSpec, Lake
 
+        if self.hosted:
+            from pyspark.sql import SparkSession
+
+            from airflow_spatial_skew.jobs.hosted import catalog_of
+
+            return Lake(catalog_of(SparkSession.builder.getOrCreate(), self.catalog), self.state_namespace)
         return Lake(CatalogSpec.named(self.catalog), self.state_namespace)
 
     def execute(self, request: Request) -> Any:
         """Run a job in this process, and return its result."""
+        from airflow_spatial_skew.jobs.runner import execute, recorded_result
+
+        with self.job() as job:
+            return (self.given_run_id and recorded_result(request, job)) or execute(request, job)
+
+    @contextmanager
+    def job(self) -> Iterator["Job"]:
         from airflow_spatial_skew.cluster.settings import choose_master
         from airflow_spatial_skew.jobs.context import Job
-        from airflow_spatial_skew.jobs.runner import execute
 
         if malformed := [setting for setting in self.conf if "=" not in setting]:
             raise BadInput(f"--conf {malformed[0]} has no value. Write it as --conf KEY=VALUE.")
-        conf = dict(setting.split("=", 1) for setting in self.conf)
+        conf, run_id = dict(setting.split("=", 1) for setting in self.conf), self.given_run_id or uuid4().hex
+        if self.hosted:
+            from airflow_spatial_skew.jobs.hosted import HostedJob
+
+            yield HostedJob(self.lake, run_id, conf=conf)
+            return
         master = choose_master(self.lake.spec, self.master or conf.get("spark.master"), "--master")
         # The JVM inherits this descriptor and prints to it, which would spoil --json.
         sys.stdout.flush()
         saved = os.dup(1)
         os.dup2(2, 1)
         try:
-            return execute(request, Job(self.lake, master=master, conf=conf))
+            yield Job(self.lake, run_id, master=master, conf=conf)
         finally:
             os.dup2(saved, 1)
             os.close(saved)
@@ -120,4 +142,8 @@ def _shell_options(spark: bool) -> list[click.Parameter]:
     if spark:
         options.append(click.Option(["--master"], help="Spark's master. Default: local[*], for a local catalog."))
         options.append(click.Option(["--conf"], multiple=True, metavar="KEY=VALUE", help="A Spark setting."))
+        options.append(click.Option(["--hosted"], is_flag=True, help="Use the Spark session and catalog found here."))
+        options.append(
+            click.Option(["--run-id", "given_run_id"], help="With the same id again, nothing is written twice.")
+        )
     return options

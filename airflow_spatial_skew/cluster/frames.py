@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 from pyspark import RDD
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, Observation, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
@@ -27,8 +27,25 @@ def column(name: str) -> Column:
 
 
 def spark_schema(schema: pa.Schema) -> StructType:
-    fields = [field.with_type(pa.string()) if field.type == pa.uuid() else field for field in schema]
-    return from_arrow_schema(pa.schema(fields), prefer_timestamp_ntz=True)
+    return from_arrow_schema(pa.schema((field.name, _plain(field.type)) for field in schema), prefer_timestamp_ntz=True)
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """The nearest type that every supported Spark knows."""
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _plain(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_plain(kind.key_type), _plain(kind.item_type))
+    if pa.types.is_nested(kind):
+        return pa.list_(_plain(kind.value_type))
+    return pa.string() if kind == pa.uuid() else pa.binary() if pa.types.is_fixed_size_binary(kind) else kind
+
+
+def count_and_drop(frame: DataFrame) -> int:
+    """Unlike `count`, this computes every column."""
+    seen = Observation()
+    frame.observe(seen, F.count(F.lit(1)).alias("rows")).write.format("noop").mode("overwrite").save()
+    return int(seen.get["rows"])
 
 
 def from_frame(frame: DataFrame, work: Callable[[Iterator[pa.Table]], Iterable[T]]) -> "RDD[T]":

@@ -7,23 +7,45 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from zipfile import ZipFile
 
-from airflow_spatial_skew.cluster.settings import DRIVER_ENVIRONMENT, is_local
-from airflow_spatial_skew.model.errors import BadInput, SpatialSkewError
+from airflow_spatial_skew.cluster.settings import DRIVER_ENVIRONMENT, is_local, spark_home
+from airflow_spatial_skew.model.errors import BadInput, ExecutorsLack, SpatialSkewError
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
 
+EXECUTOR_MODULES = ("numpy", "pyarrow", "shapely", "numba", "geoarrow", "pydantic", "pandas")
 _OUR_ERROR = re.compile(r"airflow_spatial_skew\.model\.errors\.(BadInput|SpatialSkewError): (.*)")
 _SQL_FAULTS = ("AnalysisException", "ParseException")
 
 
+def java_command() -> str | None:
+    home = os.environ.get("JAVA_HOME")
+    return shutil.which("java", path=f"{home}/bin" if home else None)
+
+
 def require_local_spark() -> None:
-    if not (os.environ.get("JAVA_HOME") or shutil.which("java")):
+    if not java_command():
         raise SpatialSkewError("Spark needs Java 17 or 21: run `apt install default-jre-headless`, or set JAVA_HOME.")
-    if not ((find_spec("numba") and find_spec("pyspark.core")) or os.environ.get("SPARK_HOME")):
-        raise SpatialSkewError("Running Spark here needs the spark extra: pip install 'airflow-spatial-skew[spark]'.")
+    if not (spark_home() and find_spec("numba")):
+        raise SpatialSkewError("Running Spark here needs more packages: install this one again with the extra [spark].")
+
+
+def refuse_spark_connect(spark: object) -> None:
+    if type(spark).__module__.startswith("pyspark.sql.connect"):
+        raise BadInput("Spark Connect cannot run this: it has no RDDs. Use spark-submit, or a classic Spark session.")
+
+
+def zip_package(folder: Path) -> str:
+    """Our own code, for executors."""
+    package, path = Path(__file__).parents[1], folder / "airflow_spatial_skew.zip"
+    with ZipFile(path, "w") as archive:
+        for source in sorted(package.rglob("*.py")):
+            archive.write(source, source.relative_to(package.parent))
+    return str(path)
 
 
 def start_context(master: str | None, settings: Mapping[str, str]) -> "SparkContext":
@@ -31,18 +53,53 @@ def start_context(master: str | None, settings: Mapping[str, str]) -> "SparkCont
 
     Without a master, spark-submit has already started the JVM with all its settings.
     """
+    if master is not None:
+        require_local_spark()
     from pyspark import SparkConf, SparkContext
 
     if master is None:
         return SparkContext.getOrCreate()
-    require_local_spark()
     os.environ.update(DRIVER_ENVIRONMENT)
     if is_local(master):
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
-    os.environ.setdefault("PYSPARK_PYTHON", settings.get("spark.pyspark.python", sys.executable))
-    return SparkContext.getOrCreate(
-        SparkConf().setAppName("spatial-skew").setMaster(master).setAll([*settings.items()])
-    )
+    if python := settings.get("spark.pyspark.python", sys.executable if is_local(master) else None):
+        os.environ["PYSPARK_PYTHON"] = python
+    conf = SparkConf().setAppName("spatial-skew").setMaster(master).setAll([*settings.items()])
+    context = SparkContext.getOrCreate(conf)
+    if not is_local(master):
+        context.addPyFile(zip_package(Path(context._temp_dir)))
+    return context
+
+
+def stop_jvm(context: "SparkContext") -> None:
+    """So that the next context can have other jars."""
+    context.stop()
+    kind: Any = type(context)
+    gateway, kind._gateway, kind._jvm = kind._gateway, None, None
+    gateway.shutdown()
+    gateway.proc.stdin.close()
+    gateway.proc.wait()
+
+
+def missing_on_executors(context: "SparkContext") -> str:
+    modules = EXECUTOR_MODULES
+
+    def probe(_: object) -> list[str]:  # It is sent whole, and must not need this package.
+        from importlib.util import find_spec
+
+        return [name for name in modules if find_spec(name) is None]
+
+    try:
+        return ", ".join(context.parallelize([0], 1).flatMap(probe).collect())
+    except Exception as error:
+        if "Cannot run program" in str(error) or "PYTHON_VERSION_MISMATCH" in str(error):
+            return f"Python {sys.version_info.major}.{sys.version_info.minor}"
+        raise
+
+
+def require_on_executors(context: "SparkContext") -> None:
+    if not is_local(context.master or "") and (missing := missing_on_executors(context)):
+        raise ExecutorsLack(missing)
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """Spark's settings: for our jobs, and for a catalog that PyIceberg's properties describe."""
 
 import os
+import shutil
 from collections.abc import Collection, Mapping
-from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
-from sqlalchemy import make_url
+from sqlalchemy import URL, make_url
 
 from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.store.catalog import SECRET_KEYS, CatalogSpec
@@ -17,6 +19,9 @@ DIRECT = "spark.spatial_skew.direct"
 LOCAL_FILES = "spark.spatial_skew.localFiles"
 """Set it to false, and rows pass through Spark's shuffle even on one machine."""
 SPARK_VERSION = "spark.spatial_skew.sparkVersion"
+"""Such as 3.5, if the spark-submit on this machine does not tell."""
+EXECUTORS_LACK = "spark.spatial_skew.executorsLack"
+"""The Python packages that the executors were found not to have."""
 PACKAGES = "spark.spatial_skew.packages"
 """Replaces the Maven coordinates that we would ask for. Empty if the cluster has the jars."""
 TIME_ZONE = "spark.sql.session.timeZone"
@@ -33,7 +38,30 @@ def is_local(master: str) -> bool:
     return master == "local" or master.startswith("local[")
 
 
+def spark_home() -> Path | None:
+    submit, package = shutil.which("spark-submit"), find_spec("pyspark")
+    places = [
+        os.environ.get("SPARK_HOME"),
+        submit and Path(submit).resolve().parents[1],
+        package and package.origin and Path(package.origin).parent,
+    ]
+    return next((Path(place) for place in places if place and Path(place, "jars").is_dir()), None)
+
+
+def spark_version(conf: Mapping[str, str]) -> str:
+    """That of the spark-submit on this machine, which must be the cluster's."""
+    home = spark_home()
+    cores = (
+        [jar.stem.partition("-core_")[2].partition("-")[2] for jar in home.glob("jars/spark-core_*")] if home else []
+    )
+    if not (found := conf.get(SPARK_VERSION) or next(iter(cores), None)):
+        raise BadInput(f"No Spark was found here to take the version from. Set SPARK_HOME, or {SPARK_VERSION}.")
+    return found
+
+
 def choose_master(catalog: CatalogSpec, asked: str | None, option: str) -> str:
+    if asked and asked.startswith("sc://"):
+        raise BadInput("Spark Connect cannot run this: it has no RDDs. Name the cluster's master instead.")
     if asked or catalog.is_local:
         return asked or "local[*]"
     raise BadInput(
@@ -104,7 +132,7 @@ DRIVER_ENVIRONMENT = {"SCARF_NO_ANALYTICS": "true"}
 
 
 def _packages(catalog: CatalogSpec, jars: Collection[Jar], conf: Mapping[str, str]) -> list[str]:
-    major, minor = (conf.get(SPARK_VERSION) or version("pyspark-client")).split(".")[:2]
+    major, minor = spark_version(conf).split(".")[:2]
     build = f"{major}.{minor}_{'2.12' if major == '3' else '2.13'}"
     packages = [f"org.apache.sedona:sedona-spark-shaded-{build}:{SEDONA_VERSION}"] if "sedona" in jars else []
     if "iceberg" in jars:
@@ -129,6 +157,26 @@ def catalog_settings(catalog: CatalogSpec) -> dict[str, str]:
         options.setdefault("s3.path-style-access", str("s3.endpoint" in options and not virtual).lower())
     prefix = f"spark.sql.catalog.{catalog.name}"
     return {prefix: "org.apache.iceberg.spark.SparkCatalog"} | {f"{prefix}.{key}": options[key] for key in options}
+
+
+def catalog_from_spark(name: str, options: Mapping[str, str]) -> CatalogSpec:
+    """The reverse of `catalog_settings`, for a session that someone else set up."""
+    implementation = options.get("catalog-impl", "").rpartition(".")[2].removesuffix("Catalog").lower()
+    kind = options.get("type", implementation).replace("jdbc", "sql")
+    if kind not in ("sql", "rest", "glue", "hive"):
+        raise BadInput(
+            f"This Spark session has no REST, Glue, Hive or JDBC Iceberg catalog named {name!r}. "
+            "Name the right one, or describe it to PyIceberg under that name."
+        )
+    properties = dict(options) | {"type": kind}
+    if region := options.get("client.region"):
+        properties["s3.region"] = region
+    if kind == "sql":
+        address = options["uri"].removeprefix("jdbc:")
+        url = URL.create("sqlite", database=address[7:]) if address.startswith("sqlite:") else make_url(address)
+        url = url.set(username=options.get("jdbc.user"), password=options.get("jdbc.password"))
+        properties["uri"] = url.render_as_string(hide_password=False)
+    return CatalogSpec(name=name, properties=properties)
 
 
 def _catalog_type(catalog: CatalogSpec) -> str:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -17,6 +17,7 @@ from airflow_spatial_skew.cluster import settings
 from airflow_spatial_skew.cluster.session import start_context
 from airflow_spatial_skew.cluster.settings import Jar
 from airflow_spatial_skew.model.base import Request, Result
+from airflow_spatial_skew.model.errors import ExecutorsLack
 from airflow_spatial_skew.store.catalog import SECRET_KEYS, Lake
 from airflow_spatial_skew.tables.scan import Scan
 
@@ -72,6 +73,14 @@ class Job:
     def direct(self) -> bool:
         """Whether tasks may read and write Parquet themselves, where a table allows it."""
         return settings.allows_direct_access(self.conf)
+
+    @property
+    def times_are_utc(self) -> bool:
+        return self.conf.get(settings.TIME_ZONE, "UTC") == "UTC"
+
+    def knowing(self, lack: ExecutorsLack) -> "Job":
+        """The same job, to be started again."""
+        return replace(self, conf={**self.conf, settings.EXECUTORS_LACK: str(lack)}, on_recorded=[])
 
     @cached_property
     def context(self) -> "SparkContext":

@@ -9,10 +9,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from airflow_spatial_skew.cluster.session import plain_errors
+from airflow_spatial_skew.cluster.session import plain_errors, stop_jvm
 from airflow_spatial_skew.jobs.context import Job, Prepared
 from airflow_spatial_skew.model.base import Request, Result
-from airflow_spatial_skew.model.errors import SpatialSkewError
+from airflow_spatial_skew.model.errors import ExecutorsLack, SpatialSkewError
 from airflow_spatial_skew.store.runs import Runs
 
 
@@ -30,7 +30,7 @@ def recorded_result(request: Request, job: Job) -> Result | None:
 
 
 def execute(request: Request, job: Job, record_errors: bool = False) -> Any:
-    """Run the request in this process, and return its job's `RESULT`."""
+    """Run the request in this process, and return its job's `RESULT`. Recorded errors are the submitter's to handle."""
     runs = Runs(job.lake)
     try:
         with job.cleanup, plain_errors():
@@ -38,6 +38,10 @@ def execute(request: Request, job: Job, record_errors: bool = False) -> Any:
             job.jars = prepared.jars
             result = prepared.run().model_copy(update={"seconds": job.seconds})
     except SpatialSkewError as error:
+        if isinstance(error, ExecutorsLack) and not record_errors:
+            if job.master:
+                stop_jvm(job.context)
+            return execute(request, job.knowing(error))
         if record_errors:
             with suppress(Exception):  # The first error says more than a failure to record it.
                 runs.record_error(request.kind, job.origin, job.run_id, error)

@@ -27,6 +27,8 @@ from airflow_spatial_skew.join.spec import RIGHT, JoinSpec, Side
 from airflow_spatial_skew.join.task import JoinStage, Shared
 from airflow_spatial_skew.join.tiles import Tiles
 from airflow_spatial_skew.model.errors import SpatialSkewError
+from airflow_spatial_skew.model.join_result import InputRecord
+from airflow_spatial_skew.model.tasks import StageRecord
 from airflow_spatial_skew.tables.splits import Chunk
 
 if TYPE_CHECKING:
@@ -72,6 +74,26 @@ class Join:
         self.plan, self.record = decision.plan, decision.record
         self.warnings += decision.warnings
         log.info("Strategy %s with %d tasks: %s.", self.record.strategy, self.record.tasks, self.record.reason)
+
+    @property
+    def inputs(self) -> list[InputRecord]:
+        return [
+            InputRecord(
+                table=source.label,
+                reader=source.reader,
+                rows=sample.rows,
+                shapes_checked=sample.checked,
+                invalid_shapes=sample.invalid,
+            )
+            for source, sample in zip(self.sources, self.samples, strict=True)
+        ]
+
+    def annotate(self, stages: Iterable[StageRecord]) -> list[StageRecord]:
+        """Spark's stages with our own counts. The partition that only carries giants is no task of the join."""
+        annotated = list(map(self.meter.annotate, stages))
+        if not any(map(self._shares_giants, self.spec.sides)):
+            return annotated
+        return [each.model_copy(update={"tasks": each.tasks[:-1]}) if each.is_join else each for each in annotated]
 
     def run(self, deliver: Deliver[T]) -> "RDD[T]":
         if not self.spec.group_by:

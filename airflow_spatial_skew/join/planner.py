@@ -15,7 +15,7 @@ from airflow_spatial_skew.join.spec import JoinSpec
 from airflow_spatial_skew.join.tiles import Tiles, by_cost, equal_grid
 from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.model.join import MAX_PARTITIONS, JoinOptions
-from airflow_spatial_skew.model.join_result import PlanRecord, TileRecord
+from airflow_spatial_skew.model.join_result import ASKED_FOR, PlanRecord, TileRecord
 
 PIECES_PER_TASK = 6
 """Several scattered pieces a task even out the estimate's errors."""
@@ -71,7 +71,7 @@ def _strategy(spec: JoinSpec, samples: tuple[Sample, Sample], small: int) -> tup
     if options.strategy == "broadcast" and size > MAX_BROADCAST_BYTES:
         raise BadInput(f"Neither side can be broadcast: {described}, and the limit is 1 GB. Use strategy='auto'.")
     if options.strategy != "auto":
-        return options.strategy, "it was asked for"
+        return options.strategy, ASKED_FOR
     if options.hot_keys or options.salt_buckets:
         return "salted", "hot keys or their buckets were given"
     # Without geometry, a chunk's keys are looked up in a hash table, which is far cheaper than a search.

@@ -13,7 +13,7 @@ from airflow_spatial_skew.cluster.sources import TASK_BYTES
 from airflow_spatial_skew.join.condition import filter_in_spark
 from airflow_spatial_skew.join.spec import ALIASES, JoinSpec, Side, check_crs
 from airflow_spatial_skew.model.errors import BadInput
-from airflow_spatial_skew.model.join_result import PlanRecord
+from airflow_spatial_skew.model.join_result import ASKED_FOR, InputRecord, PlanRecord
 from airflow_spatial_skew.tables.splits import label_column
 
 _SIDES = ("left", "right")
@@ -47,7 +47,11 @@ class SedonaJoin:
             if srid
         ]
         check_crs(spec.options, *declared, *stated)
-        self.rows, self.is_empty = [survey.rows for survey in surveys], not all(survey.usable for survey in surveys)
+        self.inputs = [
+            InputRecord(table=side.label, rows=survey.rows, shapes_checked=survey.usable)
+            for side, survey in zip(spec.sides, surveys, strict=True)
+        ]
+        self.is_empty = not all(survey.usable for survey in surveys)
         # Sedona balances the rows of one side only, and an index of the larger shapes saves the most tests.
         grid = int(surveys[1].usable > surveys[0].usable)
         index = int(surveys[1].vertices * surveys[0].usable >= surveys[0].vertices * surveys[1].usable)
@@ -67,7 +71,7 @@ class SedonaJoin:
             "sedona.join.indexbuildside": _SIDES[index],
             "sedona.join.approxcount": "-1",
         }
-        reason = f"it was asked for; the {spec.options.grid} follows the {_SIDES[grid]} side, and the {_SIDES[index]} is indexed"
+        reason = f"{ASKED_FOR}; the grid follows the {_SIDES[grid]} side, and the {_SIDES[index]} side is indexed"
         self.record = PlanRecord(strategy="sedona", reason=reason, tasks=tasks)
 
     def frame(self) -> DataFrame:

@@ -16,6 +16,10 @@ class BadInput(SpatialSkewError):
     exit_status = 2
 
 
+class ExecutorsLack(SpatialSkewError):
+    """Its message is what they lack. The job starts again knowing that, and then does without or refuses."""
+
+
 def choices(wanted: str, known: Iterable[str], limit: int = 30) -> str:
     """A sentence that suggests the nearest name and lists the others."""
     names = list(known)

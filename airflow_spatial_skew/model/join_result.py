@@ -8,6 +8,8 @@ from airflow_spatial_skew.model.tasks import ClusterShape, StageRecord, TaskReco
 
 Box = tuple[float, float, float, float]
 
+ASKED_FOR = "it was asked for"
+
 
 class InputRecord(Model):
     table: str
@@ -65,7 +67,7 @@ class JoinResult(Result):
 
     @property
     def is_dry_run(self) -> bool:
-        return not self.committed
+        return not self.committed and not self.stages
 
     @property
     def balance_ratio(self) -> float | None:

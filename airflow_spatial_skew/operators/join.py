@@ -2,8 +2,12 @@
 
 from typing import Any
 
+from airflow.sdk import Context
+
+from airflow_spatial_skew.model.base import Result
 from airflow_spatial_skew.model.join import JoinRequest
 from airflow_spatial_skew.model.split import SplitRequest
+from airflow_spatial_skew.operators.metrics import emit_gauge
 from airflow_spatial_skew.operators.submit import SparkJobOperator
 from airflow_spatial_skew.report.text import describe_join, describe_split
 
@@ -12,6 +16,11 @@ class SpatialJoinOperator(SparkJobOperator):
     """Joins two Iceberg tables into a third, in one commit, and records the run."""
 
     request_type = JoinRequest
+
+    def run_job(self, context: Context) -> Result:
+        result = super().run_job(context)
+        emit_gauge("balance_ratio", result.balance_ratio, result.subject)
+        return result
 
     def describe(self, result: Any) -> str:
         return describe_join(result)

@@ -7,14 +7,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from zipfile import ZipFile
 
 from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
 from airflow.sdk import Context
 
-import airflow_spatial_skew
-from airflow_spatial_skew.model.base import Result
-from airflow_spatial_skew.model.errors import SpatialSkewError
+from airflow_spatial_skew.model.base import Request, Result
+from airflow_spatial_skew.model.errors import ExecutorsLack, SpatialSkewError
 from airflow_spatial_skew.operators.base import TakesRequest, connection, no_retry_on_bad_input, run_identity
 
 if TYPE_CHECKING:
@@ -52,8 +50,7 @@ class SparkJobOperator(TakesRequest, SparkSubmitOperator):
 
     def run_job(self, context: Context) -> Result:
         from airflow_spatial_skew.jobs.context import Job
-        from airflow_spatial_skew.jobs.runner import prepare, recorded_result
-        from airflow_spatial_skew.store.runs import Runs
+        from airflow_spatial_skew.jobs.runner import recorded_result
 
         given = (self.conf or {}) | (self.spark_conf or {})
         conf = {key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in given.items()}
@@ -62,25 +59,39 @@ class SparkJobOperator(TakesRequest, SparkSubmitOperator):
             self.log.info("An earlier attempt finished run %s, so nothing is submitted.", job.run_id)
             return result
         self._connect(job)
+        try:
+            self._submit(context, request, job)
+        except ExecutorsLack as lack:
+            self.log.warning("The executors lack %s. Submitting again.", lack)
+            self._submit(context, request, job.knowing(lack))
+        if result := recorded_result(request, job):
+            return result
+        raise SpatialSkewError(f"Spark ended without recording run {job.run_id}. Read the driver's log, then retry.")
+
+    def _submit(self, context: Context, request: Request, job: "Job") -> None:
+        from airflow_spatial_skew.jobs.runner import prepare
+        from airflow_spatial_skew.store.runs import Runs
+
         prepared, runs = prepare(request, job), Runs(job.lake)
         earlier_errors = len(runs.errors(job.run_id))
+        given = {name: getattr(self, name) for name in ("conf", "packages", "py_files", "files", "env_vars")}
         with tempfile.TemporaryDirectory() as folder:
-            self._stage(Path(folder), job, prepared)
             try:
+                self._stage(Path(folder), job, prepared)
                 super().execute(context)
             except Exception:
                 for error in runs.errors(job.run_id)[earlier_errors:]:
                     raise error from None
                 raise
-        if result := recorded_result(request, job):
-            return result
-        raise SpatialSkewError(f"Spark ended without recording run {job.run_id}. Read the driver's log, then retry.")
+            finally:
+                vars(self).update(given)
 
     def _connect(self, job: "Job") -> None:
         from airflow_spatial_skew.cluster.settings import choose_master
 
         if self.spark_conn_id:
-            connection(self.spark_conn_id, "spark_conn_id")  # The hook would take a missing one to mean YARN.
+            found = connection(self.spark_conn_id, "spark_conn_id")  # The hook would take a missing one for YARN.
+            choose_master(job.lake.spec, "sc://" if found.conn_type == "spark_connect" else found.host or "yarn", "")
             self._conn_id = self.spark_conn_id
         else:
             master = choose_master(job.lake.spec, job.conf.get("spark.master"), "spark_conn_id")
@@ -90,7 +101,7 @@ class SparkJobOperator(TakesRequest, SparkSubmitOperator):
     def _stage(self, folder: Path, job: "Job", prepared: "Prepared[Result]") -> None:
         """Write the job's files into a folder that only this user can read, and point spark-submit at them."""
         from airflow_spatial_skew.cluster import settings
-        from airflow_spatial_skew.cluster.session import require_local_spark
+        from airflow_spatial_skew.cluster.session import require_local_spark, zip_package
         from airflow_spatial_skew.jobs.submitted import Envelope
 
         target = self._get_hook()._connection
@@ -108,7 +119,7 @@ class SparkJobOperator(TakesRequest, SparkSubmitOperator):
             if not os.environ.get("SPARK_HOME"):
                 self._spark_binary = self._spark_binary or str(Path(sys.executable).with_name("spark-submit"))
         else:
-            self.py_files = _listed(self.py_files, _zip_package(folder))
+            self.py_files = _listed(self.py_files, zip_package(folder))
         if target["deploy_mode"] == "cluster":
             self.files, self.application_args = _listed(self.files, str(envelope)), [envelope.name]
         else:
@@ -123,11 +134,3 @@ class SparkJobOperator(TakesRequest, SparkSubmitOperator):
 
 def _listed(*items: str | None) -> str:
     return ",".join(filter(None, items))
-
-
-def _zip_package(folder: Path) -> str:
-    package, path = Path(airflow_spatial_skew.__file__).parent, folder / "airflow_spatial_skew.zip"
-    with ZipFile(path, "w") as archive:
-        for source in sorted(package.rglob("*.py")):
-            archive.write(source, source.relative_to(package.parent))
-    return str(path)

@@ -59,6 +59,11 @@ class CatalogSpec(Model):
         parts = [*found, *(value.partition(":")[2] for value in found), password, unquote(password)]
         return sorted({part for part in parts if len(part) >= 4}, key=len, reverse=True)
 
+    def redact(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "***")
+        return text
+
     @property
     def is_local(self) -> bool:
         warehouse = self.properties.get("warehouse", "")

@@ -5,13 +5,14 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from airflow_spatial_skew.model.base import Result
-from airflow_spatial_skew.model.errors import BadInput, SpatialSkewError
+from airflow_spatial_skew.model.errors import BadInput, ExecutorsLack, SpatialSkewError
 from airflow_spatial_skew.store.catalog import Lake
 from airflow_spatial_skew.store.state import Row, StateTable
 
 R = TypeVar("R", bound=Result)
 
-SUCCEEDED, DRY_RUN, REFUSED, FAILED = "succeeded", "dry run", "refused", "failed"
+SUCCEEDED, DRY_RUN = "succeeded", "dry run"
+_ERRORS = {"refused": BadInput, "executors lack packages": ExecutorsLack, "failed": SpatialSkewError}
 _COLUMNS = [
     ("run_id", pa.string()),
     ("origin", pa.string()),
@@ -36,8 +37,18 @@ class Runs:
         self.table.append([row | figures])
 
     def record_error(self, kind: str, origin: str, run_id: str, error: SpatialSkewError) -> None:
-        status = REFUSED if isinstance(error, BadInput) else FAILED
-        self.table.append([{"run_id": run_id, "origin": origin, "kind": kind, "status": status, "error": str(error)}])
+        status = next(status for status, error_type in _ERRORS.items() if isinstance(error, error_type))
+        self.table.append(
+            [
+                {
+                    "run_id": run_id,
+                    "origin": origin,
+                    "kind": kind,
+                    "status": status,
+                    "error": self.table.lake.spec.redact(str(error)),
+                }
+            ]
+        )
 
     def find(self, run_id: str, result_type: type[R], **equal: Any) -> R | None:
         rows = [row for row in self.table.read(["result"], run_id=run_id, **equal) if row["result"]]
@@ -46,8 +57,7 @@ class Runs:
     def errors(self, run_id: str) -> list[SpatialSkewError]:
         """Why each failed attempt of the run failed, oldest first."""
         rows = self.table.read(["status", "error"], run_id=run_id)
-        kinds = {REFUSED: BadInput, FAILED: SpatialSkewError}
-        return [kinds[row["status"]](row["error"]) for row in rows if row["status"] in kinds]
+        return [_ERRORS[row["status"]](row["error"]) for row in rows if row["status"] in _ERRORS]
 
     def history(self, **equal: Any) -> list[Row]:
         """The runs that succeeded, oldest first, without their bulky results."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from hashlib import sha256
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
@@ -125,7 +126,7 @@ class Output:
         transaction = self._begin()
         self._restructure(transaction)
         metadata, io = transaction.table_metadata, table_of(transaction).io
-        writer = file_writer(metadata, io, f"{self.run_id}-{uuid4().hex[:8]}")
+        writer = file_writer(metadata, io, f"{_file_prefix(self.run_id)}-{uuid4().hex[:8]}")
         allowed = (self.overwritten.arrow, self.outside_error) if self.overwritten else None
         return StagedOutput(self, metadata, io, replace(writer, allowed=allowed))
 
@@ -196,7 +197,7 @@ class Output:
         if earlier is None and not Runs(self.lake).history(origin=self.origin, subject=self.name):
             return []
         if earlier is not None and earlier.summary and not why_spark_must_write(table):
-            prefix = f"/{earlier.summary[RUN_ID]}-"
+            prefix = f"/{_file_prefix(str(earlier.summary[RUN_ID]))}-"
             live = [task for task in table.scan().plan_files() if prefix in task.file.file_path]
             whole = len(live) == int(earlier.summary["added-data-files"] or 0)
             if whole and not any(task.delete_files for task in live):
@@ -277,8 +278,13 @@ class StagedOutput:
             file.write(text.encode())
 
 
+def _file_prefix(run_id: str) -> str:
+    """A user may choose any text as a run id."""
+    return sha256(run_id.encode()).hexdigest()[:24]
+
+
 def _note_location(metadata: TableMetadata, run_id: str) -> str:
-    return f"{metadata.location}/metadata/spatial-skew-{run_id}.json"
+    return f"{metadata.location}/metadata/spatial-skew-{_file_prefix(run_id)}.json"
 
 
 def read_note(table: Table, run_id: str) -> str | None:
