@@ -1,0 +1,90 @@
+"""Everything that a report shows, gathered from the state tables. It starts no Spark."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+
+from airflow_spatial_skew.jobs.check import find_join
+from airflow_spatial_skew.layout.columns import Layout
+from airflow_spatial_skew.model.balance import BalanceRule
+from airflow_spatial_skew.model.errors import BadInput
+from airflow_spatial_skew.model.hot_keys import HotSet
+from airflow_spatial_skew.model.join_result import JoinResult
+from airflow_spatial_skew.model.mapping import CellMapping
+from airflow_spatial_skew.model.profile import Keyed
+from airflow_spatial_skew.model.report import ReportRequest
+from airflow_spatial_skew.model.tuning import TuneResult
+from airflow_spatial_skew.store.catalog import Lake
+from airflow_spatial_skew.store.hot_keys import HotKeyStore
+from airflow_spatial_skew.store.mappings import Mappings
+from airflow_spatial_skew.store.runs import Runs
+from airflow_spatial_skew.store.state import Row
+
+HISTORY_RUNS, HISTORY_VERSIONS = 200, 12
+
+
+@dataclass(frozen=True)
+class MappingHistory:
+    table: str
+    in_use: int | None
+    versions: list[tuple[datetime, CellMapping]]
+    """The latest few, oldest first."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    run: JoinResult
+    before: JoinResult | None
+    rule: BalanceRule
+    history: list[Row]
+    """Joins into the same table, oldest first."""
+    tuned: TuneResult | None
+    hot_sets: list[tuple[str, HotSet]]
+    mappings: list[MappingHistory]
+
+
+def gather(lake: Lake, request: ReportRequest) -> Findings:
+    runs = Runs(lake)
+    wanted = request.run or _latest_join(runs)
+    tuned = runs.find(wanted, TuneResult, kind="tune")
+    if tuned is None:
+        run = find_join(lake, wanted)
+        history = runs.history(kind="join", subject=run.subject)
+        at = next((at for at, row in enumerate(history) if row["run_id"] == run.run_id), 0)
+        earlier = request.before or (history[at - 1]["run_id"] if at else None)
+        before = find_join(lake, earlier) if earlier else None
+        history = history[: at + HISTORY_RUNS // 2][-HISTORY_RUNS:]
+    elif tuned.before is None:
+        raise BadInput(f"Tuning run {wanted} measured nothing to show. {tuned.conclusion}")
+    else:
+        run, history = tuned.after or tuned.before, []
+        before = find_join(lake, request.before) if request.before else tuned.after and tuned.before
+    tables = list(dict.fromkeys([run.left.table, run.right.table]))
+    hot_sets = [each for table in tables for each in _hot_sets(lake, table)]
+    mappings = [each for table in tables if (each := _mappings(lake, table))]
+    return Findings(run, before, request.rule, history, tuned, hot_sets, mappings)
+
+
+def _hot_sets(lake: Lake, table: str) -> Iterator[tuple[str, HotSet]]:
+    rows = HotKeyStore(lake, Keyed(table=table)).sets.read(["key_name"], table_name=table)
+    for key in dict.fromkeys(row["key_name"] for row in rows):
+        store = HotKeyStore(lake, Keyed(table=table, key=key))
+        yield store.title, store.hot_set()
+
+
+def _mappings(lake: Lake, name: str) -> MappingHistory | None:
+    """None also if the table has been dropped since the run, or the run joined DataFrames."""
+    try:
+        table = lake.table(name)
+    except BadInput:
+        return None
+    store, layout = Mappings(lake, name, table), Layout.of(table.metadata)
+    built = {row["version"]: row["recorded_at"] for row in store.state.read(["version"], table_uuid=store.uuid)}
+    versions = [(built[version], store.get(version)) for version in sorted(built)[-HISTORY_VERSIONS:]]
+    return MappingHistory(name, layout.version if layout else None, versions) if versions else None
+
+
+def _latest_join(runs: Runs) -> str:
+    if joins := runs.history(kind="join"):
+        return str(joins[-1]["run_id"])
+    raise BadInput(f"{runs.table.name} has no join to report on. Run one with `spatial-skew join`, or try the demo.")

@@ -1,0 +1,48 @@
+"""The button that opens a task's report in Airflow's UI."""
+
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from airflow.sdk import BaseOperatorLink
+from airflow.sdk.configuration import conf
+
+from airflow_spatial_skew.model.limits import BalanceLimits
+from airflow_spatial_skew.operators.base import run_identity
+from airflow_spatial_skew.plugin import LINK_KEY, LINK_NAME, URL_PREFIX
+
+
+class ReportLink(BaseOperatorLink):
+    """Airflow asks for the address when the task ends, passed or failed, and keeps it in XCom."""
+
+    name = LINK_NAME
+    xcom_key = LINK_KEY
+
+    def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        if not (run := _run_of(operator, ti_key)):
+            return ""
+        query = {
+            "dag_run": ti_key.run_id,
+            "task": ti_key.task_id,
+            "map_index": ti_key.map_index,
+            "attempt": ti_key.try_number,
+            "run": run,
+            "iceberg_conn_id": operator.iceberg_conn_id,
+            "state_namespace": operator.state_namespace,
+            **{name: operator.options.get(name) for name in BalanceLimits.model_fields},
+        }
+        base = str(conf.get("api", "base_url", fallback="") or "").rstrip("/")
+        given = urlencode({name: value for name, value in query.items() if value is not None})
+        return f"{base}{URL_PREFIX}/dags/{quote(ti_key.dag_id)}/report?{given}"
+
+
+def _run_of(operator: Any, task_instance: Any) -> str | None:
+    """The run that the task judged, or else the one that it made."""
+    if "run" not in operator.request_type.model_fields:
+        return run_identity({"ti": task_instance})[0]
+    run = operator.options.get("run")
+    run = run.get("run_id") if isinstance(run, dict) else run
+    if isinstance(run, str) and "." in run:  # A table's latest run, which must not move on after the task.
+        from airflow_spatial_skew.store.runs import Runs
+
+        return next((row["run_id"] for row in Runs(operator.open_lake()).history(kind="join", subject=run)[-1:]), None)
+    return run if isinstance(run, str) else None

@@ -1,0 +1,31 @@
+"""The operator that finds a join's settings by measurement."""
+
+from typing import Any
+
+from airflow.sdk import Context
+
+from airflow_spatial_skew.model.base import Result
+from airflow_spatial_skew.model.tuning import TuneRequest, TuneResult
+from airflow_spatial_skew.operators.links import ReportLink
+from airflow_spatial_skew.operators.submit import SparkJobOperator
+from airflow_spatial_skew.report.files import writable
+from airflow_spatial_skew.report.tuning import describe_tuning, export
+
+
+class TuneJoinOperator(SparkJobOperator):
+    """Tries remedies on a join, cheapest first, and stores what works for later joins. It writes no output."""
+
+    request_type = TuneRequest
+    operator_extra_links = (ReportLink(),)
+
+    def run_job(self, context: Context) -> Result:
+        request = self.build_request()
+        if request.export:
+            writable(request.export)
+        result = super().run_job(context)
+        assert isinstance(result, TuneResult)
+        export(request, result)
+        return result
+
+    def describe(self, result: Any) -> str:
+        return describe_tuning(result)

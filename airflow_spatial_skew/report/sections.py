@@ -1,0 +1,155 @@
+"""What the page says, section by section. All of it is plain text, which the template escapes."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import plotly.graph_objects as go
+
+from airflow_spatial_skew.jobs.report import HISTORY_VERSIONS, Findings, MappingHistory
+from airflow_spatial_skew.model.hot_keys import HotSet
+from airflow_spatial_skew.model.join_result import JoinResult
+from airflow_spatial_skew.model.profile import discreet
+from airflow_spatial_skew.model.tuning import TuneResult, spell
+from airflow_spatial_skew.report import charts
+
+LISTED_KEYS = 8
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str = ""
+    figure: go.Figure | None = None
+    note: str = ""
+    table: Sequence[Sequence[str]] = ()
+    """Its first row is the heading."""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    panels: Sequence[Panel]
+
+
+def sections(found: Findings) -> Iterator[Section]:
+    runs = {"Before": found.before, "After": found.run} if found.before else {"": found.run}
+    if found.tuned:
+        yield Section("Remedies, in the order tried", [_steps(found.tuned)])
+    longest = 1.02 * max((seconds for run in runs.values() for seconds in charts.task_seconds(run)), default=1)
+    dearest = max((tile.cost_share for run in runs.values() for tile in run.plan.tiles), default=1) or 1
+    yield Section("Time of each join task", [_tasks(*each, longest, found.rule.max_ratio) for each in runs.items()])
+    yield Section("Where the cost lies", [_places(*each, dearest) for each in runs.items()])
+    maps = {label: chart for label, run in runs.items() if (chart := charts.cell_map(run, dearest))}
+    if maps:
+        yield Section("Hot cells", [Panel(label, chart) for label, chart in maps.items()])
+    if any(row["ratio"] is not None for row in found.history):
+        chart = charts.ratio_history(found.history, found.run.run_id, found.rule.max_ratio)
+        note = f"The join stage of each run into {found.run.subject}. The large dot is this run."
+        yield Section("Slowest task over typical, run by run", [Panel(figure=chart, note=note)])
+    for title, hot_set in found.hot_sets:
+        yield Section(f"Hot set of {title}", _hot_set(hot_set))
+    for history in found.mappings:
+        yield Section(f"Mapping of {history.table}", _mappings(history))
+    yield Section("Figures", [_figures(runs)])
+
+
+def _tasks(label: str, run: JoinResult, longest: float, max_ratio: float) -> Panel:
+    if run.balance_ratio is None:
+        return Panel(label, note="This run has no task times.")
+    title = f"{len(charts.task_seconds(run)):,} tasks, the slowest {run.balance_ratio:.1f}x the typical"
+    return Panel(_labelled(label, title), charts.task_histogram(run, longest, max_ratio))
+
+
+def _places(label: str, run: JoinResult, dearest: float) -> Panel:
+    plan = run.plan
+    if not plan.tiles:
+        why = {
+            "broadcast": "One side was broadcast, so the plane was not cut into tiles.",
+            "sedona": "Sedona does not tell its tiles.",
+            "salted": "No key was salted.",
+        }
+        return Panel(label, note=why.get(plan.strategy, "This run recorded no tiles."))
+    count = len(plan.tiles)
+    if plan.tiles[0].key is not None:
+        note = f"The dearest {charts.MAX_KEYS} are shown." if count > charts.MAX_KEYS else ""
+        return Panel(_labelled(label, f"hot keys, {count:,} in all"), charts.key_costs(run, dearest), note)
+    spots = [
+        (
+            str(number),
+            ("Pile near " if tile.pile else "Tile around ") + "({:.2f}, {:.2f})".format(*charts.centre(tile)),
+            f"{tile.cost_share:.1%}",
+            f"{len(tile.tasks):,}",
+        )
+        for number, tile in enumerate(charts.hot_spots(run), 1)
+    ]
+    note = "Costs are the planner's estimates." + ("" if spots else " No tile is a hot spot.")
+    note += f" The dearest {charts.MAX_TILES:,} tiles are drawn." if count > charts.MAX_TILES else ""
+    table = [("", "Hot spot", "Share of cost", "Tasks"), *spots] if spots else []
+    return Panel(_labelled(label, f"{count:,} tiles"), charts.tile_map(run, dearest), note, table)
+
+
+def _labelled(label: str, title: str) -> str:
+    return f"{label}: {title}" if label else title[0].upper() + title[1:]
+
+
+def _steps(tuned: TuneResult) -> Panel:
+    rows = [(step.remedy, spell(step.change), step.outcome, str(step.trial or ""), step.reason) for step in tuned.steps]
+    return Panel(table=[("Remedy", "Change", "Outcome", "Runs", "Why"), *rows])
+
+
+def _hot_set(hot_set: HotSet) -> list[Panel]:
+    decisions = hot_set.decisions
+    rows = [
+        (
+            str(decision.version),
+            f"{decision.decided_at:%Y-%m-%d}",
+            f"{decision.action} by {decision.decided_by}" + (f": {decision.reason}" if decision.reason else ""),
+            _some(set(decision.keys) - set(earlier)),
+            _some(set(earlier) - set(decision.keys)),
+        )
+        for earlier, decision in zip([[], *(each.keys for each in decisions)], decisions, strict=False)
+    ]
+    sizes = {decision.version: len(decision.keys) for decision in decisions}
+    table = [("Version", "Date", "Decision", "Entered", "Left"), *reversed(rows[-HISTORY_VERSIONS:])]
+    return [Panel(figure=charts.by_version(sizes, "Hot keys")), Panel(table=table)]
+
+
+def _some(keys: Collection[str]) -> str:
+    more = f" and {len(keys) - LISTED_KEYS:,} more" if len(keys) > LISTED_KEYS else ""
+    return ", ".join(map(discreet, sorted(keys)[:LISTED_KEYS])) + more
+
+
+def _mappings(history: MappingHistory) -> list[Panel]:
+    by_version = {mapping.version: mapping for _, mapping in history.versions}
+    rows = []
+    for built, mapping in reversed(history.versions):
+        base = by_version.get(mapping.base_version or 0)
+        rows.append(
+            (
+                f"{mapping.version}{', in use' if mapping.version == history.in_use else ''}",
+                f"{built:%Y-%m-%d}",
+                mapping.grid,
+                f"{mapping.target_rows:,}",
+                f"{len(mapping.piles):,}",
+                f"{len(mapping.by_id.keys() & base.by_id.keys()):,} of version {base.version}" if base else "",
+            )
+        )
+    sizes = {version: len(mapping.partitions) for version, mapping in by_version.items()}
+    table = [("Version", "Built", "Grid", "Target rows", "Piles", "Partitions kept"), *rows]
+    return [Panel(figure=charts.by_version(sizes, "Partitions")), Panel(table=table)]
+
+
+_FIGURES: dict[str, Callable[[JoinResult], str]] = {
+    "Run": lambda run: run.run_id,
+    "Strategy": lambda run: f"{run.plan.strategy}: {run.plan.reason}",
+    "Time": lambda run: f"{run.seconds:,.1f} s",
+    "Left": lambda run: f"{run.left.table}, {run.left.rows:,} rows",
+    "Right": lambda run: f"{run.right.table}, {run.right.rows:,} rows",
+    "Rows out": lambda run: f"{run.rows:,}",
+    "Replication": lambda run: "unknown" if run.replication is None else f"{run.replication:.2f}x",
+    "Shuffle and spill": lambda run: f"{run.shuffle_bytes / 1e6:,.1f} MB and {run.spill_bytes / 1e6:,.1f} MB",
+    "Cores and executors": lambda run: f"{run.cluster.cores:,} and {run.cluster.executors:,}",
+}
+
+
+def _figures(runs: dict[str, JoinResult]) -> Panel:
+    return Panel(table=[("", *runs), *((name, *map(show, runs.values())) for name, show in _FIGURES.items())])
