@@ -79,6 +79,11 @@ class Proposal(Model):
     def changes(self) -> list[KeyWeight]:
         return [*self.entering, *self.leaving]
 
+    @property
+    def handle(self) -> dict[str, Any]:
+        """One that changes nothing is not stored, and so has no id to decide on."""
+        return {"changed": bool(self.changes), "proposal_id": self.proposal_id if self.changes else None}
+
 
 class Rejection(Model):
     key: str
@@ -134,6 +139,10 @@ class HotSet(Model):
             return f"is based on version {proposal.base_version}, and the set has moved to version {self.version}"
         return None
 
+    def require_open(self, proposal: Proposal) -> None:
+        if reason := self.why_closed(proposal):
+            raise BadInput(f"Proposal {proposal.proposal_id} {reason}. Nothing was changed. Propose again.")
+
     def propose(self, profiles: Sequence[ProfileResult], rule: ChangeRequest) -> Proposal:
         """The changes that the last profile calls for. Earlier ones keep a key that was lately hot from flapping."""
         profile, members, rejected = profiles[-1], set(self.keys), self.rejected
@@ -158,8 +167,7 @@ class HotSet(Model):
         )
 
     def decide(self, proposal: Proposal, accepted: Collection[str], signature: Signature) -> Decision:
-        if reason := self.why_closed(proposal):
-            raise BadInput(f"Proposal {proposal.proposal_id} {reason}. Nothing was changed. Propose again.")
+        self.require_open(proposal)
         refused = [weight for weight in proposal.changes if weight.key not in accepted]
         return Decision(
             action="approve" if accepted else "reject",
@@ -171,6 +179,8 @@ class HotSet(Model):
         )
 
     def restore(self, version: int, signature: Signature) -> Decision:
+        if not self.version:
+            raise BadInput("No hot set was ever approved for this table and key. Check their names.")
         return Decision(action="restore", version=self.version + 1, keys=self.keys_at(version), **dict(signature))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
-from airflow_spatial_skew.model.errors import BadInput
+from airflow_spatial_skew.model.errors import BadInput, find_column
 from airflow_spatial_skew.model.hot_keys import Decision, HotSet, Proposal
 from airflow_spatial_skew.model.profile import Keyed
 from airflow_spatial_skew.store.catalog import Lake
@@ -40,7 +40,8 @@ _DECISIONS = [
 
 class HotKeyStore:
     def __init__(self, lake: Lake, keyed: Keyed) -> None:
-        self.title, self.owner = keyed.title, {"table_name": keyed.table, "key_name": keyed.key_name}
+        self.lake, self.keyed = lake, keyed
+        self.owner = {"table_name": keyed.table, "key_name": keyed.key_name}
         self.sets = StateTable(lake, "hot_key_sets", [*_OWNER, *_DECISIONS])
         self.proposals = StateTable(lake, "hot_key_proposals", [*_OWNER, *_PROPOSALS])
 
@@ -74,7 +75,14 @@ class HotKeyStore:
         if found := self.latest_proposal(**({"proposal_id": proposal_id} if proposal_id else {})):
             return found
         named = f" {proposal_id!r}" if proposal_id else ""
-        raise BadInput(f"{self.title} has no proposal{named}. Check the key, or run `spatial-skew hot-keys propose`.")
+        self.require_key()
+        raise BadInput(f"{self.keyed.title} has no proposal{named}. Run `spatial-skew hot-keys propose`.")
+
+    def require_key(self) -> None:
+        """Tells a mistyped name from a set that has no history yet."""
+        columns = [field.name for field in self.lake.table(self.keyed.table).schema().fields]
+        if self.keyed.key:
+            find_column(self.keyed.key, columns, self.keyed.table)
 
 
 def _in_order(rows: list[Row]) -> list[Row]:

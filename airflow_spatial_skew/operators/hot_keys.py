@@ -1,0 +1,167 @@
+"""Operators that profile a table and keep its reviewed hot set."""
+
+import re
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow.providers.standard.operators.hitl import HITLOperator
+from airflow.sdk import BaseOperator, Context, Param
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_spatial_skew.model.errors import BadInput
+from airflow_spatial_skew.model.hot_keys import ChangeRequest, HotSet, Proposal, ReviewRequest, Signature
+from airflow_spatial_skew.model.profile import Keyed, ProfileRequest
+from airflow_spatial_skew.operators.base import TakesRequest, no_retry_on_bad_input
+from airflow_spatial_skew.operators.metrics import emit_gauge
+from airflow_spatial_skew.operators.submit import SparkJobOperator
+from airflow_spatial_skew.report.hot_keys import describe_decision, describe_profile, describe_proposal
+
+if TYPE_CHECKING:
+    from airflow_spatial_skew.store.hot_keys import HotKeyStore
+
+APPROVE_ALL, REJECT_ALL = "Approve all", "Reject all"
+_SHOWN_PROPOSAL = "spatial_skew_proposal"
+
+
+class ProfileSkewOperator(SparkJobOperator):
+    """Samples a table, and names the shape of its skew and the cheapest remedy."""
+
+    request_type = ProfileRequest
+
+    def run_job(self, context: Context) -> Any:
+        result: Any = super().run_job(context)
+        emit_gauge("key_ratio", result.ratio, result.subject, result.options.key_name)
+        emit_gauge("hot_keys", len(result.hot_keys), result.subject, result.options.key_name)
+        return result
+
+    def describe(self, result: Any) -> str:
+        return describe_profile(result)
+
+
+class ProposeHotKeysOperator(TakesRequest, BaseOperator):
+    """Turns a profile into a proposal. Give a profile task's output as `profile`, or a table and key for its latest."""
+
+    request_type = ChangeRequest
+
+    def execute(self, context: Context) -> Any:
+        from airflow_spatial_skew.jobs.hot_keys import propose
+
+        with no_retry_on_bad_input():
+            request = self.build_request()
+            proposal = propose(request, self.open_lake())
+        self.log.info("%s", describe_proposal(request.title, proposal))
+        _emit_size(request, len(proposal.staying) + len(proposal.leaving))
+        groups = {name: [each.key for each in getattr(proposal, name)] for name in ("entering", "staying", "leaving")}
+        return request.identity | proposal.handle | groups
+
+
+class ReviewHotKeysOperator(TakesRequest, HITLOperator):
+    """Asks a person to accept or reject each change. With nothing to decide, it succeeds without asking.
+
+    Give a proposing task's output as `proposal`, or a table and key for their latest. It also takes HITLOperator's
+    `notifiers` and `assigned_users`.
+    """
+
+    request_type = ReviewRequest
+    template_fields: Sequence[str] = ()
+
+    def __init__(self, *, response_timeout: timedelta | None = timedelta(days=6), **kwargs: Any) -> None:
+        if kwargs.get("defaults"):
+            raise BadInput("Airflow applies `defaults` on a timeout, and a timeout must never approve. Leave it out.")
+        reason = Param(None, type=["null", "string"], title="Reason", description="It is stored with your decision.")
+        form = {"options": [REJECT_ALL], "multiple": True, "params": {"reason": reason}}
+        super().__init__(subject="Review hot keys", response_timeout=response_timeout, **kwargs | form)
+
+    def execute(self, context: Context) -> Any:
+        with no_retry_on_bad_input():
+            request, store = self._open()
+            hot_set, proposal = store.hot_set(), self._open_proposal(request, store)
+        if proposal is None:
+            self.log.info("%s has nothing to review.", request.title)
+            return _outcome(request, hot_set, reviewed=False)
+        # The answer must apply to what the person saw, even if a newer proposal comes meanwhile.
+        context["task_state_store"].set(_SHOWN_PROPOSAL, proposal.proposal_id)
+        self.subject, self.body = f"Hot keys of {request.title}", _body(proposal)
+        # HITLOperator keeps its choices under the name that held the request, which has been read by now.
+        self.options = [APPROVE_ALL, *_choices(proposal), REJECT_ALL]  # type: ignore[assignment]
+        return super().execute(context)
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        from airflow_spatial_skew.jobs.hot_keys import decide
+
+        user = event.get("responded_by_user")
+        if "error" in event or event.get("timedout") or not user:
+            raise AirflowFailException(
+                f"The review got no answer ({event.get('error_type', 'timeout')}), so the hot set is unchanged. "
+                "Clear this task to ask again, or run `spatial-skew hot-keys approve`."
+            )
+        reason = (event["params_input"] or {}).get("reason") or ""
+        who = user["name"] if user["name"] == user["id"] else f"{user['name']} ({user['id']})"
+        signature = Signature(decided_by=who, decided_at=event["responded_at"], reason=reason)
+        with no_retry_on_bad_input():
+            request, store = self._open()
+            proposal = store.proposal(str(context["task_state_store"].get(_SHOWN_PROPOSAL)))
+            decision = decide(store, proposal, _accepted(proposal, event["chosen_options"]), signature)
+        self.log.info("%s", describe_decision(decision))
+        return _outcome(request, store.hot_set(), reviewed=True) | decision.model_dump(mode="json")
+
+    def _open(self) -> "tuple[ReviewRequest, HotKeyStore]":
+        from airflow_spatial_skew.store.hot_keys import HotKeyStore
+
+        request = self.build_request()
+        return request, HotKeyStore(self.open_lake(), request)
+
+    def _open_proposal(self, request: ReviewRequest, store: "HotKeyStore") -> Proposal | None:
+        if request.proposal is None and isinstance(self.options.get("proposal"), dict):
+            return None  # The proposing task found no change.
+        proposal = store.proposal(request.proposal) if request.proposal else store.latest_proposal()
+        if proposal is None:
+            store.require_key()
+            return None
+        hot_set = store.hot_set()
+        if request.proposal and not hot_set.decision_on(proposal):
+            hot_set.require_open(proposal)
+        return None if hot_set.why_closed(proposal) else proposal
+
+
+def _emit_size(keyed: Keyed, size: int) -> None:
+    emit_gauge("hot_set_size", size, keyed.table, keyed.key_name)
+
+
+def _outcome(keyed: Keyed, hot_set: HotSet, reviewed: bool) -> dict[str, Any]:
+    _emit_size(keyed, len(hot_set.keys))
+    return keyed.identity | {"reviewed": reviewed, "version": hot_set.version, "keys": hot_set.keys}
+
+
+def _choices(proposal: Proposal) -> dict[str, str]:
+    """Each change's label, and its key."""
+    groups = {"Add": proposal.entering, "Remove": proposal.leaving}
+    return {f"{verb} {each.key!r}: {each.evidence}": each.key for verb, weights in groups.items() for each in weights}
+
+
+def _accepted(proposal: Proposal, chosen: Sequence[str]) -> set[str]:
+    keys = _choices(proposal)
+    if list(chosen) == [REJECT_ALL]:
+        return set()
+    if not chosen or not set(chosen) <= {APPROVE_ALL, *keys}:
+        raise BadInput(
+            f"The answer contradicts itself, or is not for proposal {proposal.proposal_id}. Nothing was changed. "
+            "Clear this task to answer again."
+        )
+    return {key for label, key in keys.items() if APPROVE_ALL in chosen or label in chosen}
+
+
+def _body(proposal: Proposal) -> str:
+    def plain(text: str) -> str:
+        return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text)
+
+    groups = {"Entering": proposal.entering, "Leaving": proposal.leaving, "Staying": proposal.staying}
+    parts = [
+        f"Proposal {proposal.proposal_id}, on version {proposal.base_version}. Choose the changes to accept: the "
+        "others are rejected. A salted join spreads these keys over tasks. The set affects its time, never its rows."
+    ]
+    for title, weights in groups.items():
+        lines = [f"- {plain(f'{weight.key!r}: {weight.evidence}')}" for weight in weights]
+        parts += [f"**{title}**", "\n".join(lines)] if lines else []
+    return "\n\n".join(parts)
