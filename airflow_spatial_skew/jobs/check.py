@@ -1,6 +1,5 @@
-"""The verdict on a recorded join. It starts no Spark."""
+"""Finding a recorded join. It starts no Spark."""
 
-from airflow_spatial_skew.model.balance import CheckRequest, Verdict
 from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.model.join_result import JoinResult
 from airflow_spatial_skew.store.catalog import Lake
@@ -18,7 +17,3 @@ def find_join(lake: Lake, run: str) -> JoinResult:
             "Give the run id that the join printed, or its output table."
         )
     return result
-
-
-def check(request: CheckRequest, lake: Lake) -> Verdict:
-    return find_join(lake, request.run).verdict(request)

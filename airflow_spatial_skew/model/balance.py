@@ -2,34 +2,64 @@
 
 from collections.abc import Callable, Sequence
 from statistics import fmean, median
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from airflow_spatial_skew.model.base import Lower, Model, Request
-from airflow_spatial_skew.model.tasks import StageRecord, TaskRecord
+from airflow_spatial_skew.model.errors import BadInput, choices
+from airflow_spatial_skew.model.tasks import RunRecord, StageRecord, TaskRecord
 
 EMPTY_TASK_SHARE = 0.01
 JUDGED_STAGE_SHARE = 0.2
+LONGEST_STAGES_SHARE = 0.8
 
 
-class BalanceRule(Request):
+class Limits(Request):
     max_ratio: float = Field(3.0, ge=1, description="Limit on the slowest task's time over the typical task's.")
     min_excess_seconds: float = Field(
         5.0, ge=0, description="A breach also needs the slowest task to outlast the typical one by this much."
     )
+
+
+class BalanceRule(Limits):
     on_breach: Annotated[Literal["fail", "warn"], Lower] = Field(
         "fail", description="Warn instead of failing, for rollouts and backfills."
     )
 
 
-class CheckRequest(BalanceRule):
-    run: str = Field(description="A join's run id, or its output table for the latest run.")
+def _from_xcom(value: Any) -> Any:
+    return value.get("run_id", value) if isinstance(value, dict) else _from_path(value)
 
-    @field_validator("run", mode="before")
-    @classmethod
-    def _from_xcom(cls, value: Any) -> Any:
-        return value.get("run_id", value) if isinstance(value, dict) else value
+
+def _from_path(value: Any) -> Any:
+    """Airflow's ObjectStoragePath is no `os.PathLike`."""
+    return str(value) if hasattr(value, "joinpath") else value
+
+
+RunName = Annotated[str, BeforeValidator(_from_xcom)]
+"""A run id, an output table, a join task's output, or where an event log is."""
+
+
+class DiagnoseRequest(Limits):
+    run: RunName | None = Field(None, description="A join's run id, or its output table for the latest run.")
+    event_log: RunName | None = Field(
+        None, description="An event log, a folder or zip of logs, or an application's page on a History Server."
+    )
+    application: str | None = Field(
+        None, description="The id or name that picks a log from a folder or a History Server. The newest is taken."
+    )
+    stage: int | None = Field(None, ge=0, description="Judge this stage alone.")
+
+    @model_validator(mode="after")
+    def _names_one_run(self) -> Self:
+        if bool(self.run) == bool(self.event_log):
+            raise BadInput("Give one run to look at: a join's run id or output table, or an event log.")
+        return self
+
+
+class CheckRequest(DiagnoseRequest, BalanceRule):
+    pass
 
 
 class StageBalance(Model):
@@ -56,6 +86,9 @@ class Verdict(Model):
     rule: BalanceRule
     message: str
     stages: list[StageBalance]
+    subject: str = ""
+    """A join's output table, or an application's name."""
+    warnings: list[str] = []
 
     @property
     def fails(self) -> bool:
@@ -66,10 +99,33 @@ def measure_stages(stages: Sequence[StageRecord], cores: int, run_seconds: float
     return [_measure(stage, cores, run_seconds) for stage in stages if stage.tasks]
 
 
+def measure_run(run: RunRecord, only: int | None = None) -> list[StageBalance]:
+    """Also judged are the stages that a log stops in and, if it has no join, its longest. `only` overrides all that."""
+    balances = measure_stages(run.stages, run.cluster.cores, run.seconds)
+    judged = {stage.stage_id for stage in balances if stage.judged} | set(run.stopped_in)
+    if only is not None:
+        known, judged = [str(stage.stage_id) for stage in balances], {only}
+        if str(only) not in known:
+            raise BadInput(f"{run.name} has no stage {only} with tasks. {choices('', known)}")
+    elif not any(stage.is_join for stage in balances):
+        remaining = LONGEST_STAGES_SHARE * sum(stage.seconds for stage in run.stages if stage.finished)
+        for stage in sorted(run.stages, key=lambda stage: -stage.seconds):
+            if stage.finished and remaining >= 0:
+                judged.add(stage.stage_id)
+                remaining -= stage.seconds
+    return [stage.model_copy(update={"judged": stage.stage_id in judged}) for stage in balances]
+
+
+def working_tasks(stage: StageRecord) -> list[TaskRecord]:
+    """Without the nearly empty ones. A task that never ended has reported nothing, so it says nothing of the others."""
+    tasks = [task for task in stage.tasks if task.finished] or stage.tasks
+    floor = EMPTY_TASK_SHARE * fmean(task.rows_in for task in tasks)
+    return [task for task in tasks if task.rows_in >= floor]
+
+
 def _measure(stage: StageRecord, cores: int, run_seconds: float) -> StageBalance:
-    floor = EMPTY_TASK_SHARE * fmean(task.rows_in for task in stage.tasks)
-    middle = median(task.work_seconds for task in stage.tasks if task.rows_in >= floor)
-    typical = min(middle, sum(task.work_seconds for task in stage.tasks) / max(cores, 1))
+    middle = median(task.work_seconds for task in working_tasks(stage))
+    typical = min(middle, sum(task.work_seconds for task in stage.tasks) / max(stage.cores or cores, 1))
     slowest = max(stage.tasks, key=lambda task: task.work_seconds)
     return StageBalance(
         stage_id=stage.stage_id,
@@ -99,13 +155,16 @@ def judge(
         worst = breached[0]
         stage = next(stage for stage in stages if stage.stage_id == worst.stage_id)
         task = next(task for task in stage.tasks if task.partition == worst.slowest_partition)
-        message = f"{_title(worst)} is unbalanced: {_figures(worst, rule)}.\n{explain(stage, task)}"
+        message = f"{stage_title(worst)} is unbalanced: {_figures(worst, rule)}.\n{explain(stage, task)}"
     elif unfinished:
-        message = f"{_title(unfinished[0])} never finished, so it cannot pass. Check again when the job has ended."
+        message = (
+            f"{stage_title(unfinished[0])} never finished, so it cannot pass. "
+            "Check again when the job has ended, or run `spatial-skew diagnose` if it failed."
+        )
     elif not judged:
         message = "The run has no task metrics, so it cannot pass. Run it again, and check the new run."
     else:
-        message = f"{_title(judged[0])} is balanced: {_figures(judged[0], rule)}."
+        message = f"{stage_title(judged[0])} is balanced: {_figures(judged[0], rule)}."
         if judged[0].ratio > rule.max_ratio:
             message += f" That is under {rule.min_excess_seconds:g} s more, too little to be a straggler."
     return Verdict(
@@ -117,17 +176,17 @@ def judge(
     )
 
 
-def _title(stage: StageBalance) -> str:
+def stage_title(stage: StageBalance) -> str:
     return f"{'Join stage' if stage.is_join else 'Stage'} {stage.stage_id}"
 
 
 def _figures(stage: StageBalance, rule: BalanceRule) -> str:
     typical = "the median" if stage.typical_seconds == stage.median_seconds else "a core's fair share"
     return (
-        f"the slowest task took {_seconds(stage.slowest_seconds)}, {stage.ratio:.1f}x {typical} "
-        f"of {_seconds(stage.typical_seconds)} (limit {rule.max_ratio:g}x)"
+        f"the slowest task took {seconds_text(stage.slowest_seconds)}, {stage.ratio:.1f}x {typical} "
+        f"of {seconds_text(stage.typical_seconds)} (limit {rule.max_ratio:g}x)"
     )
 
 
-def _seconds(value: float) -> str:
-    return f"{value:,.0f} s" if value >= 10 else f"{value:.2g} s"
+def seconds_text(value: float) -> str:
+    return f"{value:,.0f} s" if value >= 9.95 else f"{value:.2g} s"
