@@ -52,6 +52,12 @@ class Layout:
     def names(self) -> dict[str, str]:
         return {role: self.metadata.schema().find_field(field_id).name for role, field_id in self.ids.items()}
 
+    def is_bookkeeping(self, column: str) -> bool:
+        """For a column of new rows. Their source may count vertices even if this table does not."""
+        if column == PREFIX + "vertices" and column not in (field.name for field in self.metadata.schema().fields):
+            return True
+        return column.lower() in (name.lower() for name in self.names.values())
+
     def geometry(self, owner: str) -> GeometryColumn:
         return geometry_by_ids(owner, self.metadata, self.geometry_ids)
 

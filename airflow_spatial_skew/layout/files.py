@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,7 @@ from pyiceberg.conversions import from_bytes
 from pyiceberg.expressions import AlwaysTrue, BooleanExpression
 from pyiceberg.manifest import DataFile, DataFileContent, ManifestEntry
 from pyiceberg.table import ManifestGroupPlanner, Table
+from pyiceberg.table.delete_file_index import DeleteFileIndex
 from pyiceberg.types import DoubleType, FloatType, LongType
 
 from airflow_spatial_skew.layout.columns import BOX, Layout
@@ -52,7 +54,7 @@ class Inventory:
 
     layout: Layout | None
     files: list[LiveFile]
-    deletes: list[DataFile]
+    deletes: list[ManifestEntry]
 
     @classmethod
     def of(cls, scan: Scan, only: BooleanExpression | None = None) -> "Inventory":
@@ -67,13 +69,28 @@ class Inventory:
         for entry in entries:
             file = entry.data_file
             if file.content != DataFileContent.DATA:
-                deletes.append(file)
+                deletes.append(entry)
                 continue
             parts = enumerate(specs[file.spec_id].fields)
             own = repr([(part.field_id, file.partition[at]) for at, part in parts if part.source_id != cell_id])
             live = LiveFile(file, entry.sequence_number or 0, own)
             files.append(_described(live, layout) if layout else live)
         return cls(layout, sorted(files, key=lambda each: each.location), deletes)
+
+    @property
+    def has_equality_deletes(self) -> bool:
+        return any(entry.data_file.content == DataFileContent.EQUALITY_DELETES for entry in self.deletes)
+
+    def deletes_of(self, live: LiveFile) -> set[DataFile]:
+        """The files of position deletes that may apply to it."""
+        return self._delete_index.for_data_file(live.sequence, live.file, live.file.partition)
+
+    @cached_property
+    def _delete_index(self) -> DeleteFileIndex:
+        index = DeleteFileIndex()
+        for entry in self.deletes:
+            index.add_delete_file(entry, entry.data_file.partition)
+        return index
 
 
 def bound(bounds: Mapping[int, bytes] | None, field_id: int, real: bool = False) -> Any:

@@ -31,11 +31,16 @@ class Grid(ABC):
     def span(self, depth: int) -> int:
         return 1 << self.bits * (self.levels - depth)
 
+    def depth(self, key: int) -> int:
+        """That of the coarsest cell that begins at this key."""
+        return next(depth for depth in range(self.levels + 1) if key % self.span(depth) == 0)
+
     def cells(self, start: int, stop: int) -> Iterator[tuple[str, int]]:
         """The fewest cells that make up a run of keys, each with its depth."""
         while start < stop:
-            fits = (d for d in range(self.levels + 1) if start % self.span(d) == 0 and start + self.span(d) <= stop)
-            depth = next(fits)
+            depth = self.depth(start)
+            while start + self.span(depth) > stop:
+                depth += 1
             if label := self.label(start, depth):
                 yield label, depth
             start += self.span(depth)
@@ -101,3 +106,11 @@ class Quadtree(Grid):
 
 def grid_of(name: str, extent: Sequence[float]) -> Grid:
     return H3() if name == H3.name else Quadtree(*extent)
+
+
+def outward(boxes: Floats) -> NDArray[np.float32]:
+    """The smallest boxes of 32-bit floats around these."""
+    away = np.array([-np.inf, -np.inf, np.inf, np.inf], np.float32)
+    with np.errstate(over="ignore"):
+        near = boxes.astype(np.float32)
+        return np.where(np.where(away > 0, near < boxes, near > boxes), np.nextafter(near, away), near)

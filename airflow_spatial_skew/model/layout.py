@@ -69,7 +69,7 @@ class MappingReport(Model):
     target_rows: int
     partitions: int
     piles: int
-    depths: tuple[int, int]
+    deepest: int
     diff: MappingDiff
     files_to_move: int
     bytes_to_move: int

@@ -43,7 +43,7 @@ class Mappings:
         if known := self.versions():
             raise BadInput(f"{self.name} has no mapping version {version}. It has: {', '.join(map(str, known))}.")
         raise BadInput(
-            f"{self.state.name} has no mapping for {self.name}. Build one with `spatial-skew mapping build {self.name}`, "
+            f"{self.state.name} has no mapping for {self.name}. Build one with `spatial-skew mapping build`, "
             "or name the state namespace that has it."
         )
 

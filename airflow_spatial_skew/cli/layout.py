@@ -1,0 +1,87 @@
+"""Commands for a table's layout."""
+
+import click
+
+from airflow_spatial_skew.cli.support import Shell, command
+from airflow_spatial_skew.model.layout import (
+    AppendWithMappingRequest,
+    BuildMappingRequest,
+    DriftRequest,
+    RewriteLayoutRequest,
+    RollbackRequest,
+    ShowMappingRequest,
+    WindowRequest,
+)
+
+
+@command("build", BuildMappingRequest, "table", spark=True)
+def build(request: BuildMappingRequest, shell: Shell) -> None:
+    """Derive a new version of TABLE's mapping from a sample. No data is changed."""
+    from airflow_spatial_skew.report.layout import describe_build
+
+    result = shell.execute(request)
+    shell.show(result, describe_build(result))
+
+
+@command("show", ShowMappingRequest, "table")
+def show(request: ShowMappingRequest, shell: Shell) -> None:
+    """Show a version of TABLE's mapping, its diff, and what a rewrite would move."""
+    from airflow_spatial_skew.jobs import mappings
+    from airflow_spatial_skew.report.layout import describe_mapping
+
+    report = mappings.show(request, shell.lake)
+    shell.show(report, describe_mapping(report))
+
+
+@command("rewrite", RewriteLayoutRequest, "table", spark=True)
+def rewrite(request: RewriteLayoutRequest, shell: Shell) -> None:
+    """Move TABLE's rows into the cells of a mapping, in verified steps."""
+    _rewrite(request, shell)
+
+
+@command("rollback", RollbackRequest, "table", spark=True)
+def rollback(request: RollbackRequest, shell: Shell) -> None:
+    """Rewrite TABLE under an earlier version of its mapping. All of today's rows stay."""
+    from airflow_spatial_skew.jobs.mappings import as_rewrite
+
+    _rewrite(as_rewrite(request, shell.lake), shell)
+
+
+def _rewrite(request: RewriteLayoutRequest, shell: Shell) -> None:
+    from airflow_spatial_skew.report.layout import describe_rewrite
+
+    result = shell.execute(request)
+    shell.show(result, describe_rewrite(result))
+
+
+@command("append", AppendWithMappingRequest, "table", "source", spark=True)
+def append(request: AppendWithMappingRequest, shell: Shell) -> None:
+    """Append the rows of SOURCE to TABLE, each in its cell."""
+    from airflow_spatial_skew.report.layout import describe_append
+
+    result = shell.execute(request)
+    shell.show(result, describe_append(result))
+
+
+@command("drift", DriftRequest, "table")
+def drift(request: DriftRequest, shell: Shell) -> None:
+    """Check from metadata alone whether TABLE still fits its mapping. Exit status 1 if it has drifted."""
+    from airflow_spatial_skew.jobs.mappings import measure_drift
+
+    found = measure_drift(request, shell.lake)
+    shell.show(found, found.message, failed=found.drifted)
+
+
+@command("window", WindowRequest, "table", "output", spark=True)
+def window(request: WindowRequest, shell: Shell) -> None:
+    """Write the rows of TABLE that intersect a box or polygon to OUTPUT."""
+    from airflow_spatial_skew.report.layout import describe_window
+
+    result = shell.execute(request)
+    shell.show(result, describe_window(result))
+
+
+mapping = click.Group(
+    "mapping", [build, show, rewrite, rollback, append, drift], help="Lay a table out in cells that follow its density."
+)
+COMMANDS: list[click.Command] = [mapping, window]

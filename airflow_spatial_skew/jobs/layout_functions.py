@@ -1,0 +1,70 @@
+"""Window reads and placed appends, for users' own PySpark jobs."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+from uuid import uuid4
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.pandas.types import to_arrow_schema
+
+from airflow_spatial_skew.cluster.exchange import Post
+from airflow_spatial_skew.cluster.frame_source import FrameSource, read_table
+from airflow_spatial_skew.cluster.session import plain_errors, refuse_spark_connect
+from airflow_spatial_skew.cluster.sources import TASK_BYTES
+from airflow_spatial_skew.jobs.context import Job
+from airflow_spatial_skew.jobs.hosted import catalog_of
+from airflow_spatial_skew.jobs.layout_append import Append
+from airflow_spatial_skew.jobs.window import WindowPlan
+from airflow_spatial_skew.layout.reading import Sieve
+from airflow_spatial_skew.layout.session_table import pin_in_session
+from airflow_spatial_skew.model.layout import AppendWithMappingResult
+from airflow_spatial_skew.store.catalog import Lake
+from airflow_spatial_skew.tables.splits import label_column
+
+
+def read_window(spark: SparkSession, table: str, window: Any, geometry: str | None = None) -> DataFrame:
+    """The rows of the table's current snapshot that intersect the window, through the session's own reader.
+
+    `table` is named as in `spark.table`. `window` is (west, south, east, north), a Shapely shape, or WKT.
+    """
+    refuse_spark_connect(spark)
+    with plain_errors():
+        catalog, scan = pin_in_session(spark, table)
+        plan = WindowPlan.of(scan, window, geometry)
+        frame = read_table(spark, catalog, scan).where(plan.spark_filter())
+    sieve, label = Sieve(plan.window, plan.geometry), label_column(plan.scan.schema)
+
+    def keep(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+
+            def describe(row: int, batch: pa.RecordBatch = batch) -> str:
+                return f"the row where {label} = {batch[label][row].as_py()!r}" if label else "a row"
+
+            yield from sieve.keep(pa.Table.from_batches([batch]), describe).to_batches()
+
+    return frame.mapInArrow(keep, frame.schema)
+
+
+def append_with_mapping(
+    df: DataFrame,
+    table: str,
+    *,
+    state_namespace: str | None = None,
+    vertex_counts: bool = False,
+    run_id: str | None = None,
+) -> AppendWithMappingResult:
+    """Append the rows to a laid-out table in one commit. Columns are matched by name, and missing ones are null.
+
+    `table` is named as in `spark.table`. A second call with the same `run_id` writes nothing.
+    """
+    spark = df.sparkSession
+    refuse_spark_connect(spark)
+    schema = pa.schema([(field.name, field.type) for field in to_arrow_schema(df.schema)])
+    source = FrameSource("the DataFrame", df, schema)
+    with plain_errors():
+        catalog, scan = pin_in_session(spark, table)
+        job = Job(Lake(catalog_of(spark, catalog), state_namespace), run_id or uuid4().hex)
+        append = Append.checked(job, scan.name, source.label, schema, {}, vertex_counts)
+        append.output.check()
+        return append.write(spark.sparkContext, Post(), source, df.rdd.getNumPartitions() * TASK_BYTES)

@@ -1,0 +1,126 @@
+"""Read the rows that meet a window, opening only the files that can hold one."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from airflow_spatial_skew.geometry.column import GeometryColumn
+from airflow_spatial_skew.jobs import layout_files, sink
+from airflow_spatial_skew.jobs.context import Job, Prepared
+from airflow_spatial_skew.jobs.mappings import list_cells
+from airflow_spatial_skew.layout.columns import Layout
+from airflow_spatial_skew.layout.files import Inventory, LiveFile, laid_out_geometry, layout_columns, tally
+from airflow_spatial_skew.layout.steps import size_of
+from airflow_spatial_skew.layout.window import Window
+from airflow_spatial_skew.model.layout import PartitionCells, WindowRequest, WindowResult
+from airflow_spatial_skew.store.mappings import Mappings
+from airflow_spatial_skew.tables.output import Output
+from airflow_spatial_skew.tables.scan import Scan
+
+if TYPE_CHECKING:
+    from pyspark import RDD
+    from pyspark.sql import Column
+
+REQUEST, RESULT = WindowRequest, WindowResult
+
+
+@dataclass(frozen=True)
+class WindowPlan:
+    scan: Scan
+    window: Window
+    geometry: GeometryColumn
+    inventory: Inventory
+    layout: Layout | None
+    """None unless the stored boxes describe this geometry."""
+
+    @classmethod
+    def of(cls, scan: Scan, window: Any, geometry: str | None) -> "WindowPlan":
+        laid_out, inventory = laid_out_geometry(scan.table), Inventory.of(scan)
+        column = GeometryColumn.find(scan.name, scan.schema, geometry or laid_out, scan.declared_crs)
+        return cls(scan, Window.of(window), column, inventory, inventory.layout if column.name == laid_out else None)
+
+    @cached_property
+    def files(self) -> list[LiveFile]:
+        return self.window.files(self.inventory.files) if self.layout else self.inventory.files
+
+    @property
+    def foreign(self) -> list[LiveFile]:
+        return [live for live in self.files if not (self.layout and live.ours)]
+
+    def spark_filter(self) -> "Column":
+        from pyspark.sql import functions as F
+
+        from airflow_spatial_skew.layout.reading import near_window
+
+        return near_window(self.layout, self.window, self.foreign) if self.layout else F.lit(True)
+
+
+def prepare(request: WindowRequest, job: Job) -> Prepared[WindowResult]:
+    scan = Scan.pin(job.lake, request.table, request.snapshot)
+    plan = WindowPlan.of(scan, request.bbox or request.polygon, request.geometry)
+    request = request.model_copy(update={"snapshot": scan.snapshot_id})
+    result = WindowResult(
+        run_id=job.run_id,
+        subject=request.output or scan.name,
+        files_opened=len(plan.files),
+        foreign_files=len(plan.foreign),
+        bytes_opened=size_of(plan.files),
+        table_files=len(plan.inventory.files),
+        table_bytes=size_of(plan.inventory.files),
+        cells=_cells(job, plan) if request.cells and plan.layout else [],
+    )
+    if request.output is None:
+        return Prepared(request, lambda: result)
+    bookkeeping = layout_columns(scan.table)
+    schema = pa.schema(field for field in scan.schema if field.name not in bookkeeping)
+    output = Output(
+        job.lake, request.output, schema, request.kind, job.run_id, job.origin, request.mode, crs=scan.declared_crs
+    )
+    output.check([scan.table])
+    through_spark = bool(layout_files.why_spark_must_read(job, scan, plan.inventory, plan.files))
+
+    def run() -> WindowResult:
+        snapshot = output.committed(output.existing) or sink.write(
+            job, output, _matches(job, plan, schema.names, through_spark)
+        )
+        return result.model_copy(update={"rows": sink.added_rows(snapshot), "snapshot_id": str(snapshot.snapshot_id)})
+
+    return Prepared(
+        request, run, frozenset(["iceberg"] if through_spark or sink.needs_spark_writer(job, output) else [])
+    )
+
+
+def _matches(job: Job, plan: WindowPlan, columns: list[str], through_spark: bool) -> sink.Produce:
+    job.import_while_spark_starts("airflow_spatial_skew.layout.reading")
+    from airflow_spatial_skew.cluster.sources import TASK_BYTES, as_rdd
+    from airflow_spatial_skew.layout.reading import Sieve
+
+    context, sieve = job.context, Sieve(plan.window, plan.geometry)
+    tasks = max(context.defaultParallelism, size_of(plan.files) // TASK_BYTES)
+    if through_spark:
+        source = layout_files.spark_source(job, plan.scan, plan.spark_filter())
+    else:
+        source = layout_files.direct_source(plan.scan, plan.files)
+
+    def produce(finish: Callable[[Iterator[pa.Table]], Iterable[Any]]) -> "RDD[Any]":
+        return as_rdd(
+            context,
+            source.map(columns, lambda chunks: finish(sieve.keep(each.table, each.describe) for each in chunks), tasks),
+        )
+
+    return produce
+
+
+def _cells(job: Job, plan: WindowPlan) -> list[PartitionCells]:
+    """With the rows that the opened files hold."""
+    mappings = Mappings(job.lake, plan.scan.name, plan.scan.table)
+    rows = tally(((live.version, live.cell), live.rows) for live in plan.files if live.ours)
+    listed = []
+    for version in sorted({version for version, _ in rows}):
+        mapping = mappings.get(version)
+        found = list_cells(mapping, (part for part in mapping.partitions if (version, part.id) in rows))
+        listed += [each.model_copy(update={"rows": rows[version, int(each.partition)]}) for each in found]
+    return listed

@@ -1,0 +1,46 @@
+"""Operators that fit a table's layout to its density."""
+
+from typing import Any
+
+from airflow.sdk import Context
+
+from airflow_spatial_skew.model.layout import AppendWithMappingRequest, BuildMappingRequest, RewriteLayoutRequest
+from airflow_spatial_skew.operators.submit import SparkJobOperator
+
+
+class BuildMappingOperator(SparkJobOperator):
+    """Stores a new version of the table's mapping, and changes no data. The XCom `diff` is text for a reviewer."""
+
+    request_type = BuildMappingRequest
+
+    def run_job(self, context: Context) -> Any:
+        result = super().run_job(context)
+        context["ti"].xcom_push("diff", self.describe(result))
+        return result
+
+    def describe(self, result: Any) -> str:
+        from airflow_spatial_skew.report.layout import describe_build
+
+        return describe_build(result)
+
+
+class RewriteLayoutOperator(SparkJobOperator):
+    """Rewrites the table under a version of its mapping; an earlier one rolls it back. A retry resumes."""
+
+    request_type = RewriteLayoutRequest
+
+    def describe(self, result: Any) -> str:
+        from airflow_spatial_skew.report.layout import describe_rewrite
+
+        return describe_rewrite(result)
+
+
+class AppendWithMappingOperator(SparkJobOperator):
+    """Appends another table's rows, placed by the version in use. A retry never appends twice."""
+
+    request_type = AppendWithMappingRequest
+
+    def describe(self, result: Any) -> str:
+        from airflow_spatial_skew.report.layout import describe_append
+
+        return describe_append(result)

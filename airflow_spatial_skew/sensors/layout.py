@@ -1,0 +1,11 @@
+"""The alert on a table that has outgrown its mapping."""
+
+from airflow_spatial_skew.model.layout import DriftRequest
+from airflow_spatial_skew.sensors.base import AlertSensor
+
+
+class MappingDriftSensor(AlertSensor):
+    """Fires when a partition leaves its band, or others have written too much of the table. It starts no Spark."""
+
+    request_type = DriftRequest
+    check = "airflow_spatial_skew.jobs.mappings:drift_alert"
