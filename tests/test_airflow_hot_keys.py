@@ -15,6 +15,7 @@ from hot_key_support import Pings, cities, record_join
 from support import ROOT, Bench, nested_loop
 
 from airflow_spatial_skew.jobs.check import find_join
+from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.model.profile import Keyed
 from airflow_spatial_skew.store.catalog import CatalogSpec, Lake
 from airflow_spatial_skew.store.hot_keys import HotKeyStore
@@ -40,7 +41,7 @@ city = {"table": "{{ params.table }}", "key": "city"}
 with DAG("salted", **shared):
     sides = {"left": "{{ params.table }}", "right": "{{ params.right }}", "output": "{{ params.output }}"}
     SpatialJoinOperator(task_id="join", on="city", strategy="salted", **sides)
-for name, wait in {"watch": 600, "glance": 15}.items():
+for name, wait in {"watch": 600, "glance": 5}.items():
     with DAG(name, **shared):
         HotSetGrowthSensor(task_id="growth", deferrable=True, poke_interval=1, timeout=wait, notifiers=Note(), **city)
 with DAG("trend", **shared):
@@ -114,6 +115,13 @@ for path in {list(map(str, EXAMPLES))}:
 print([name for name in ("pyspark", "pyarrow", "pyiceberg", "numpy", "shapely") if name in sys.modules])"""
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.splitlines()[-1] == "[]"
+
+
+def test_a_review_takes_no_default_answer():
+    from airflow_spatial_skew.operators import ReviewHotKeysOperator
+
+    with pytest.raises(BadInput, match="a timeout must never approve"):
+        ReviewHotKeysOperator(task_id="review", table="fleet.pings", key="city", defaults=["Approve all"])
 
 
 @pytest.mark.timeout(1200)

@@ -75,6 +75,14 @@ def test_the_sample_is_one_percent_between_its_bounds():
     assert sizes == [100_000, 200_000, 1_000_000]
 
 
+@pytest.mark.parametrize("key", [HOME[0], shapely.Point(HOME).wkt, shapely.Point(HOME).wkb])
+def test_a_coordinate_is_not_spelled_out_in_text(key):
+    text = describe_profile(profile_keys([key] * 100))
+    assert "single_hot" in text
+    assert "73.985" not in text
+    assert shapely.Point(HOME).wkb.hex() not in text
+
+
 def test_a_fine_cell_is_not_spelled_out_in_text():
     cell = h3.latlng_to_cell(HOME[1], HOME[0], 13)
     for key in (cell, h3.str_to_int(cell)):

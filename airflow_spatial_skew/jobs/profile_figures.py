@@ -74,7 +74,7 @@ def measure_keys(keys: pa.Array, weights: Floats, request: ProfileRequest) -> Ke
         return KeyProfile(null_rows=null_rows)
     coded = keys.drop_null().dictionary_encode()
     codes, total = coded.indices.to_numpy(), weights.sum()
-    seen, estimates = np.bincount(codes), np.bincount(codes, weights)
+    seen, estimates = np.bincount(codes), np.bincount(codes, weights).astype(float)
     sizes, unseen_keys, unseen_size = _true_sizes(seen, estimates, len(weights) / total)
     order = np.argsort(-estimates, kind="stable")
     every, numbers = np.append(sizes[order], unseen_size), np.append(np.ones(len(order)), unseen_keys)

@@ -1,5 +1,6 @@
 """What a profile asks, and what it finds."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -175,9 +176,12 @@ def cell_of(key: str) -> str | None:
 
 
 def discreet(key: str) -> str:
-    """A key for messages and logs. A fine cell is an address, so only its neighbourhood is named."""
+    """A key for messages and logs. A fine cell or a coordinate is an address, so at most its area is named."""
     import h3
 
     if (cell := cell_of(key)) and h3.get_resolution(cell) > FINEST_SHOWN_RESOLUTION:
         return f"a cell in {h3.cell_to_parent(cell, FINEST_SHOWN_RESOLUTION)}"
+    if re.fullmatch(r"(?i)(01010000|00[0-9a-f]{2}000001)[0-9a-f]{32,}", key):
+        return "a point in WKB"
+    key = re.sub(r"(\d\.\d\d)\d{2,}", r"\1...", key)
     return repr(key if len(key) <= 80 else f"{key[:77]}...")

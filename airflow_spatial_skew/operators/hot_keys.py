@@ -56,7 +56,7 @@ class ProposeHotKeysOperator(TakesRequest, BaseOperator):
         return request.identity | proposal.handle | groups
 
 
-class ReviewHotKeysOperator(TakesRequest, HITLOperator):
+class ReviewHotKeysOperator(TakesRequest, HITLOperator):  # type: ignore[misc]
     """Asks a person to accept or reject each change. With nothing to decide, it succeeds without asking.
 
     Give a proposing task's output as `proposal`, or a table and key for their latest. It also takes HITLOperator's
@@ -70,8 +70,8 @@ class ReviewHotKeysOperator(TakesRequest, HITLOperator):
         if kwargs.get("defaults"):
             raise BadInput("Airflow applies `defaults` on a timeout, and a timeout must never approve. Leave it out.")
         reason = Param(None, type=["null", "string"], title="Reason", description="It is stored with your decision.")
-        form = {"options": [REJECT_ALL], "multiple": True, "params": {"reason": reason}}
-        super().__init__(subject="Review hot keys", response_timeout=response_timeout, **kwargs | form)
+        kwargs |= {"options": [REJECT_ALL], "multiple": True, "params": {"reason": reason}}
+        super().__init__(subject="Review hot keys", response_timeout=response_timeout, **kwargs)
 
     def execute(self, context: Context) -> Any:
         with no_retry_on_bad_input():

@@ -43,7 +43,7 @@ class AlertTrigger(BaseTrigger):
     """Wakes the sensor when there is news, or at `until` (Unix time). Notifiers run on the worker."""
 
     def __init__(self, watch: Watch, poke_interval: float, until: float) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.watch, self.poke_interval, self.until = watch, poke_interval, until
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
@@ -55,7 +55,7 @@ class AlertTrigger(BaseTrigger):
             await asyncio.sleep(min(self.poke_interval, left))
             if await sync_to_async(self._should_wake, thread_sensitive=False)():
                 break
-        yield TriggerEvent({"until": self.until})
+        yield TriggerEvent({"until": self.until})  # type: ignore[no-untyped-call]
 
     def _should_wake(self) -> bool:
         try:
