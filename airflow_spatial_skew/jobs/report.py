@@ -1,19 +1,24 @@
-"""Everything that a report shows, gathered from the state tables. It starts no Spark."""
+"""Everything that a report shows, from the state tables or an event log. It starts no Spark."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 
 from airflow_spatial_skew.jobs.check import find_join
+from airflow_spatial_skew.jobs.diagnose import as_run
 from airflow_spatial_skew.layout.columns import Layout
-from airflow_spatial_skew.model.balance import BalanceRule
+from airflow_spatial_skew.metrics.eventlog import read_log
+from airflow_spatial_skew.model.balance import StageBalance, Verdict, measure_run
+from airflow_spatial_skew.model.diagnosis import judge_log
 from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.model.hot_keys import HotSet
 from airflow_spatial_skew.model.join_result import JoinResult
 from airflow_spatial_skew.model.mapping import CellMapping
 from airflow_spatial_skew.model.profile import Keyed
 from airflow_spatial_skew.model.report import ReportRequest
-from airflow_spatial_skew.model.tuning import TuneResult
+from airflow_spatial_skew.model.tasks import RunRecord
+from airflow_spatial_skew.model.tuning import TuneResult, rule_of
 from airflow_spatial_skew.store.catalog import Lake
 from airflow_spatial_skew.store.hot_keys import HotKeyStore
 from airflow_spatial_skew.store.mappings import Mappings
@@ -32,18 +37,53 @@ class MappingHistory:
 
 
 @dataclass(frozen=True)
-class Findings:
-    run: JoinResult
-    before: JoinResult | None
-    rule: BalanceRule
-    history: list[Row]
+class Judged:
+    record: RunRecord
+    verdict: Verdict
+    join: JoinResult | None = None
+    """None for a run that is known only by its event log."""
+
+    @property
+    def standing(self) -> str:
+        if any(stage.breaches(self.verdict.rule) for stage in self.verdict.stages):
+            return "Unbalanced"
+        return "Balanced" if self.verdict.balanced else "Not measured" if self.stage is None else "Unfinished"
+
+    @cached_property
+    def stage(self) -> StageBalance | None:
+        """The one to draw: the join's, or else the least balanced that matters."""
+        judged = (stage for stage in self.verdict.stages if stage.judged)
+        return max(judged, key=lambda stage: (stage.is_join, stage.ratio), default=None)
+
+    @cached_property
+    def task_seconds(self) -> list[float]:
+        drawn = (each for each in self.record.stages if self.stage and each.stage_id == self.stage.stage_id)
+        return [task.work_seconds for stage in drawn for task in stage.tasks]
+
+
+@dataclass(frozen=True)
+class Report:
+    run: Judged
+    before: Judged | None
+    history: Sequence[Row] = ()
     """Joins into the same table, oldest first."""
-    tuned: TuneResult | None
-    hot_sets: list[tuple[str, HotSet]]
-    mappings: list[MappingHistory]
+    tuned: TuneResult | None = None
+    hot_sets: Sequence[tuple[str, HotSet]] = ()
+    mappings: Sequence[MappingHistory] = ()
 
 
-def gather(lake: Lake, request: ReportRequest) -> Findings:
+def gather(lake: Lake, request: ReportRequest) -> Report:
+    rule = rule_of(request)
+
+    def of_log(location: str) -> Judged:
+        record = read_log(location, None, lambda: lake.spec.properties)
+        return Judged(record, judge_log(record, measure_run(record), rule, is_whole=True))
+
+    def of_join(join: JoinResult) -> Judged:
+        return Judged(as_run(join), join.verdict(rule), join)
+
+    if request.event_log:
+        return Report(of_log(request.event_log), of_log(request.before) if request.before else None)
     runs = Runs(lake)
     wanted = request.run or _latest_join(runs)
     tuned = runs.find(wanted, TuneResult, kind="tune")
@@ -58,18 +98,18 @@ def gather(lake: Lake, request: ReportRequest) -> Findings:
         raise BadInput(f"Tuning run {wanted} measured nothing to show. {tuned.conclusion}")
     else:
         run, history = tuned.after or tuned.before, []
-        before = find_join(lake, request.before) if request.before else tuned.after and tuned.before
+        before = find_join(lake, request.before) if request.before else tuned.before if tuned.after else None
     tables = list(dict.fromkeys([run.left.table, run.right.table]))
     hot_sets = [each for table in tables for each in _hot_sets(lake, table)]
-    mappings = [each for table in tables if (each := _mappings(lake, table))]
-    return Findings(run, before, request.rule, history, tuned, hot_sets, mappings)
+    mappings = [found for table in tables if (found := _mappings(lake, table))]
+    return Report(of_join(run), of_join(before) if before else None, history, tuned, hot_sets, mappings)
 
 
 def _hot_sets(lake: Lake, table: str) -> Iterator[tuple[str, HotSet]]:
     rows = HotKeyStore(lake, Keyed(table=table)).sets.read(["key_name"], table_name=table)
     for key in dict.fromkeys(row["key_name"] for row in rows):
-        store = HotKeyStore(lake, Keyed(table=table, key=key))
-        yield store.title, store.hot_set()
+        keyed = Keyed(table=table, key=key)
+        yield keyed.title, HotKeyStore(lake, keyed).hot_set()
 
 
 def _mappings(lake: Lake, name: str) -> MappingHistory | None:

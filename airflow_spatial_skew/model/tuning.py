@@ -8,11 +8,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from airflow_spatial_skew.model.balance import BalanceRule
+from airflow_spatial_skew.model.balance import BalanceRule, Limits
 from airflow_spatial_skew.model.base import Model, Request, Result
 from airflow_spatial_skew.model.join import JoinOptions, JoinRequest
 from airflow_spatial_skew.model.join_result import InputRecord, JoinResult
-from airflow_spatial_skew.model.limits import BalanceLimits, field_of
 from airflow_spatial_skew.model.tasks import ClusterShape
 
 RUNS = 3
@@ -25,13 +24,13 @@ Settings = dict[str, int | str]
 Outcome = Literal["baseline", "kept", "noise", "slower", "failed", "out of time", "skipped", "recommended"]
 
 
-class TuneRequest(BalanceLimits, JoinOptions):
+class TuneRequest(Limits, JoinOptions):
     kind = "tune"
 
-    left: str = field_of(JoinRequest, "left")
-    right: str = field_of(JoinRequest, "right")
-    left_snapshot: str | None = field_of(JoinRequest, "left_snapshot")
-    right_snapshot: str | None = field_of(JoinRequest, "right_snapshot")
+    left: str = Field(description="The left table, as namespace.name.")
+    right: str = Field(description="The right table.")
+    left_snapshot: str | None = Field(None, description="The left snapshot to measure on. Default: the current one.")
+    right_snapshot: str | None = Field(None, description="The same for the right table.")
     budget_seconds: float = Field(
         3600, gt=0, le=7 * 86400, description="Time for all runs together. A run that outlasts it is cancelled."
     )
@@ -98,7 +97,6 @@ class Tuning(Model):
 class TuneResult(Result):
     steps: list[Step]
     conclusion: str
-    rule: BalanceRule
     tuning: Tuning | None = None
     """None if too little was measured to store anything."""
     before: JoinResult | None = None
@@ -114,6 +112,10 @@ class TuneResult(Result):
             "conclusion": self.conclusion,
             "seconds": self.seconds,
         }
+
+
+def rule_of(limits: Limits) -> BalanceRule:
+    return BalanceRule(**limits.model_dump(include=set(Limits.model_fields)))
 
 
 def join_key(request: JoinRequest) -> str:

@@ -6,7 +6,7 @@ from urllib.parse import quote, urlencode
 from airflow.sdk import BaseOperatorLink
 from airflow.sdk.configuration import conf
 
-from airflow_spatial_skew.model.limits import BalanceLimits
+from airflow_spatial_skew.model.balance import Limits
 from airflow_spatial_skew.operators.base import run_identity
 from airflow_spatial_skew.plugin import LINK_KEY, LINK_NAME, URL_PREFIX
 
@@ -28,7 +28,7 @@ class ReportLink(BaseOperatorLink):
             "run": run,
             "iceberg_conn_id": operator.iceberg_conn_id,
             "state_namespace": operator.state_namespace,
-            **{name: operator.options.get(name) for name in BalanceLimits.model_fields},
+            **{name: operator.options.get(name) for name in Limits.model_fields},
         }
         base = str(conf.get("api", "base_url", fallback="") or "").rstrip("/")
         given = urlencode({name: value for name, value in query.items() if value is not None})
@@ -41,8 +41,10 @@ def _run_of(operator: Any, task_instance: Any) -> str | None:
         return run_identity({"ti": task_instance})[0]
     run = operator.options.get("run")
     run = run.get("run_id") if isinstance(run, dict) else run
-    if isinstance(run, str) and "." in run:  # A table's latest run, which must not move on after the task.
+    if not isinstance(run, str) or "/" in run:  # An event log, which the API server has no business reading.
+        return None
+    if "." in run:  # A table's latest run, which must not move on after the task.
         from airflow_spatial_skew.store.runs import Runs
 
         return next((row["run_id"] for row in Runs(operator.open_lake()).history(kind="join", subject=run)[-1:]), None)
-    return run if isinstance(run, str) else None
+    return run

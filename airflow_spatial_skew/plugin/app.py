@@ -11,6 +11,7 @@ from airflow.serialization.definitions.operatorlink import XComOperatorLink
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 
+from airflow_spatial_skew.model.balance import Limits
 from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.model.report import ReportRequest
 from airflow_spatial_skew.operators.base import open_lake
@@ -37,7 +38,7 @@ def report(request: Request, dag_id: str, dag_run: str, task: str, attempt: int,
 
     try:
         lake = open_lake(target.get("iceberg_conn_id"), target.get("state_namespace"))
-        wanted = ReportRequest.build(**{name: target.get(name) for name in ReportRequest.model_fields})
+        wanted = ReportRequest.build(**{name: target.get(name) for name in ("run", *Limits.model_fields)})
         return HTMLResponse(render_report(lake, wanted), headers=_HEADERS)
     except BadInput as error:
         return _refusal(

@@ -15,7 +15,7 @@ from airflow_spatial_skew.store.state import Row
 BLUE, RED, GREY, INK = "#2b6cb0", "#c53030", "#8a94a3", "#1f2733"
 HEAT = [[0, "#fff7e0"], [0.15, "#fdd58a"], [0.5, "#f0803c"], [1, "#a8171f"]]
 BINS = 30
-MAX_TILES, MAX_HOT_SPOTS, MAX_KEYS, MAX_LABEL = 5000, 10, 20, 40
+MAX_TILES, MAX_HOT_SPOTS, MAX_KEYS, MAX_LABEL = 2000, 10, 20, 40
 
 
 def plain(text: str) -> str:
@@ -30,14 +30,10 @@ def figure(*traces: Any, height: int = 260, **layout: Any) -> go.Figure:
     return made.update_xaxes(axis).update_yaxes(axis).update_layout(**layout)
 
 
-def task_seconds(run: JoinResult) -> list[float]:
-    return [task.work_seconds for stage in run.stages if stage.is_join for task in stage.tasks]
-
-
-def task_histogram(run: JoinResult, longest: float, max_ratio: float) -> go.Figure:
+def task_histogram(seconds: Sequence[float], typical: float, longest: float, max_ratio: float) -> go.Figure:
     """`longest` is shared with the other run, so that the two can be compared by eye."""
-    counts, edges = np.histogram(task_seconds(run), BINS, (0, longest))
-    limit = max_ratio * max((stage for stage in run.balance if stage.is_join), key=lambda s: s.ratio).typical_seconds
+    counts, edges = np.histogram(seconds, BINS, (0, longest))
+    limit = max_ratio * typical
     used = np.flatnonzero(counts)
     bars = go.Bar(
         x=((edges[used] + edges[used + 1]) / 2).tolist(),
@@ -100,7 +96,10 @@ def tile_map(run: JoinResult, dearest: float) -> go.Figure:
         width=(east - west).tolist(),
         base=south.tolist(),
         y=(north - south).tolist(),
-        textfont_color=INK,  # Else Plotly seeks a contrast to each number, and warns.
+        # Without a colour for text, Plotly seeks a contrast to each number, and warns.
+        text="",
+        textposition="inside",
+        insidetextfont_color=INK,
         hovertext=[_describe(tile) for tile in tiles],
         hoverinfo="text",
         marker=_by_cost(tiles, dearest),
@@ -154,14 +153,14 @@ def key_costs(run: JoinResult, dearest: float) -> go.Figure:
         bars,
         height=90 + 24 * len(names),
         xaxis={"title": "Share of the join's cost", "tickformat": ".1~%", "range": [0, dearest * 1.05]},
-        yaxis={"tickvals": list(range(len(names))), "ticktext": labels, "autorange": "reversed", "ticksuffix": " "},
+        yaxis={"tickvals": list(range(len(names))), "ticktext": labels, "autorange": "reversed", "ticks": "outside"},
     )
 
 
 def ratio_history(history: Sequence[Row], run_id: str, max_ratio: float) -> go.Figure:
     rows = [row for row in history if row["ratio"] is not None]
+    times = [f"{row['recorded_at']:%Y-%m-%d %H:%M}" for row in rows]
     line = go.Scatter(
-        x=[row["recorded_at"] for row in rows],
         y=[row["ratio"] for row in rows],
         mode="lines+markers",
         line={"color": GREY, "width": 1},
@@ -171,11 +170,17 @@ def ratio_history(history: Sequence[Row], run_id: str, max_ratio: float) -> go.F
             "opacity": 1,
         },
         cliponaxis=False,
-        hovertext=[f"{row['ratio']:.1f}x in {row['seconds']:,.1f} s<br>{plain(row['run_id'])}" for row in rows],
-        hoverinfo="text+x",
+        hovertext=[
+            f"{row['ratio']:.1f}x in {row['seconds']:,.1f} s<br>{time}<br>{plain(row['run_id'])}"
+            for row, time in zip(rows, times, strict=True)
+        ],
+        hoverinfo="text",
     )
     top = 1.2 * max(max_ratio, *(row["ratio"] for row in rows))
-    made = figure(line, height=220, xaxis_title="UTC", yaxis={"range": [0, top], "ticksuffix": "x"})
+    # Runs are spaced evenly, since a backfill's would pile up on a time axis.
+    step = -(-len(rows) // 6)
+    ticks = {"title": "Recorded, in UTC", "tickvals": list(range(0, len(rows), step)), "ticktext": times[::step]}
+    made = figure(line, height=220, xaxis=ticks, yaxis={"range": [0, top], "ticksuffix": "x"})
     note = {"text": f"limit {max_ratio:g}x", "font_color": RED}
     return made.add_hline(max_ratio, line={"dash": "dash", "color": RED, "width": 1}, annotation=note)
 

@@ -28,12 +28,12 @@ def write_report(lake: Lake, request: ReportRequest) -> Path:
 
 
 def render_report(lake: Lake, request: ReportRequest) -> str:
-    found, scripts = gather(lake, request), [get_plotlyjs(), _DRAW]
+    report, scripts = gather(lake, request), [get_plotlyjs(), _DRAW]
     templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined)
     return templates.get_template("page.html").render(
-        found=found,
-        verdict=found.run.verdict(found.rule),
-        sections=list(sections(found)),
+        run=report.run,
+        tuned=report.tuned,
+        sections=list(sections(report)),
         scripts=scripts,
         script_hashes=[b64encode(sha256(script.encode()).digest()).decode() for script in scripts],
         version=__version__,

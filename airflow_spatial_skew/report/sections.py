@@ -5,14 +5,18 @@ from dataclasses import dataclass
 
 import plotly.graph_objects as go
 
-from airflow_spatial_skew.jobs.report import HISTORY_VERSIONS, Findings, MappingHistory
+from airflow_spatial_skew.jobs.report import HISTORY_VERSIONS, Judged, MappingHistory, Report
+from airflow_spatial_skew.model.balance import seconds_text, stage_title
+from airflow_spatial_skew.model.diagnosis import diagnose
+from airflow_spatial_skew.model.findings import Finding, size_text
 from airflow_spatial_skew.model.hot_keys import HotSet
 from airflow_spatial_skew.model.join_result import JoinResult
 from airflow_spatial_skew.model.profile import discreet
+from airflow_spatial_skew.model.tasks import RunRecord
 from airflow_spatial_skew.model.tuning import TuneResult, spell
 from airflow_spatial_skew.report import charts
 
-LISTED_KEYS = 8
+LISTED_KEYS, LISTED_FINDINGS = 8, 20
 
 
 @dataclass(frozen=True)
@@ -30,33 +34,56 @@ class Section:
     panels: Sequence[Panel]
 
 
-def sections(found: Findings) -> Iterator[Section]:
-    runs = {"Before": found.before, "After": found.run} if found.before else {"": found.run}
-    if found.tuned:
-        yield Section("Remedies, in the order tried", [_steps(found.tuned)])
-    longest = 1.02 * max((seconds for run in runs.values() for seconds in charts.task_seconds(run)), default=1)
-    dearest = max((tile.cost_share for run in runs.values() for tile in run.plan.tiles), default=1) or 1
-    yield Section("Time of each join task", [_tasks(*each, longest, found.rule.max_ratio) for each in runs.items()])
-    yield Section("Where the cost lies", [_places(*each, dearest) for each in runs.items()])
-    maps = {label: chart for label, run in runs.items() if (chart := charts.cell_map(run, dearest))}
-    if maps:
+def sections(report: Report) -> Iterator[Section]:
+    runs = {"Before": report.before, "After": report.run} if report.before else {"": report.run}
+    joins = {label: run.join for label, run in runs.items() if run.join}
+    if report.tuned:
+        yield Section("Remedies, in the order tried", [_steps(report.tuned)])
+    longest = 1.02 * max((seconds for run in runs.values() for seconds in run.task_seconds), default=1)
+    yield Section("Time of each task", [_tasks(*each, longest) for each in runs.items()])
+    dearest = max((tile.cost_share for join in joins.values() for tile in join.plan.tiles), default=1) or 1
+    if joins:
+        yield Section("Where the cost lies", [_places(*each, dearest) for each in joins.items()])
+    if maps := {label: chart for label, join in joins.items() if (chart := charts.cell_map(join, dearest))}:
         yield Section("Hot cells", [Panel(label, chart) for label, chart in maps.items()])
-    if any(row["ratio"] is not None for row in found.history):
-        chart = charts.ratio_history(found.history, found.run.run_id, found.rule.max_ratio)
-        note = f"The join stage of each run into {found.run.subject}. The large dot is this run."
-        yield Section("Slowest task over typical, run by run", [Panel(figure=chart, note=note)])
-    for title, hot_set in found.hot_sets:
+    if findings := diagnose(report.run.record, report.run.verdict).findings:
+        yield Section("Findings, in the order in which to act", [_findings(findings)])
+    if (join := report.run.join) and any(row["ratio"] is not None for row in report.history):
+        line = charts.ratio_history(report.history, join.run_id, report.run.verdict.rule.max_ratio)
+        note = f"The join stage of each run into {join.subject}. The large dot is this run."
+        yield Section("Slowest task over typical, run by run", [Panel(figure=line, note=note)])
+    for title, hot_set in report.hot_sets:
         yield Section(f"Hot set of {title}", _hot_set(hot_set))
-    for history in found.mappings:
+    for history in report.mappings:
         yield Section(f"Mapping of {history.table}", _mappings(history))
-    yield Section("Figures", [_figures(runs)])
+    rows = [(name, *map(show, joins.values())) for name, show in _JOIN_FIGURES.items() if joins]
+    rows += [(name, *(show(run.record) for run in runs.values())) for name, show in _RUN_FIGURES.items()]
+    yield Section("Figures", [Panel(table=[("", *runs), *rows])])
 
 
-def _tasks(label: str, run: JoinResult, longest: float, max_ratio: float) -> Panel:
-    if run.balance_ratio is None:
+def _tasks(label: str, run: Judged, longest: float) -> Panel:
+    if (stage := run.stage) is None:
         return Panel(label, note="This run has no task times.")
-    title = f"{len(charts.task_seconds(run)):,} tasks, the slowest {run.balance_ratio:.1f}x the typical"
-    return Panel(_labelled(label, title), charts.task_histogram(run, longest, max_ratio))
+    title = f"{stage.tasks:,} task{'s' * (stage.tasks > 1)}, the slowest {stage.ratio:.1f}x the typical"
+    chart = charts.task_histogram(run.task_seconds, stage.typical_seconds, longest, run.verdict.rule.max_ratio)
+    return Panel(_labelled(label, title), chart, "" if run.join else f"{stage_title(stage)}.")
+
+
+def _findings(findings: Sequence[Finding]) -> Panel:
+    shown = sorted(findings, key=lambda finding: -finding.seconds_at_stake)[:LISTED_FINDINGS]
+    rows = [
+        (
+            str(each.stage_id),
+            each.title,
+            seconds_text(each.seconds_at_stake),
+            f"{each.evidence} {each.doubt or ''}",
+            each.remedy,
+        )
+        for each in findings
+        if each in shown
+    ]
+    note = "`spatial-skew diagnose --json` lists the others." if len(findings) > len(shown) else ""
+    return Panel(table=[("Stage", "Finding", "At stake", "Evidence", "Remedy"), *rows], note=note)
 
 
 def _places(label: str, run: JoinResult, dearest: float) -> Panel:
@@ -138,18 +165,23 @@ def _mappings(history: MappingHistory) -> list[Panel]:
     return [Panel(figure=charts.by_version(sizes, "Partitions")), Panel(table=table)]
 
 
-_FIGURES: dict[str, Callable[[JoinResult], str]] = {
+def _moved(run: RunRecord) -> str:
+    tasks = [task for stage in run.stages for task in stage.tasks]
+    shuffled, spilled = sum(task.shuffle_bytes for task in tasks), sum(task.spill_bytes for task in tasks)
+    return f"{size_text(shuffled)} and {size_text(spilled)}"
+
+
+_JOIN_FIGURES: dict[str, Callable[[JoinResult], str]] = {
     "Run": lambda run: run.run_id,
     "Strategy": lambda run: f"{run.plan.strategy}: {run.plan.reason}",
-    "Time": lambda run: f"{run.seconds:,.1f} s",
     "Left": lambda run: f"{run.left.table}, {run.left.rows:,} rows",
     "Right": lambda run: f"{run.right.table}, {run.right.rows:,} rows",
     "Rows out": lambda run: f"{run.rows:,}",
     "Replication": lambda run: "unknown" if run.replication is None else f"{run.replication:.2f}x",
-    "Shuffle and spill": lambda run: f"{run.shuffle_bytes / 1e6:,.1f} MB and {run.spill_bytes / 1e6:,.1f} MB",
-    "Cores and executors": lambda run: f"{run.cluster.cores:,} and {run.cluster.executors:,}",
 }
-
-
-def _figures(runs: dict[str, JoinResult]) -> Panel:
-    return Panel(table=[("", *runs), *((name, *map(show, runs.values())) for name, show in _FIGURES.items())])
+_RUN_FIGURES: dict[str, Callable[[RunRecord], str]] = {
+    "Time": lambda run: f"{run.seconds:,.1f} s",
+    "Shuffle and spill": _moved,
+    "Cores and executors": lambda run: f"{run.cluster.cores:,} and {run.cluster.executors:,}",
+    "Application": lambda run: run.cluster.application_id,
+}
