@@ -15,6 +15,7 @@ from airflow_spatial_skew.cli.support import Shell, command
 from airflow_spatial_skew.model.balance import BalanceRule
 from airflow_spatial_skew.model.demo import MIN_EXCESS_SECONDS, OUTPUTS, PINGS, ZONES, DemoRequest
 from airflow_spatial_skew.model.errors import BadInput, SpatialSkewError
+from airflow_spatial_skew.model.report import ReportRequest
 
 _TASK_STARTS = re.compile(r"\[DAG TEST\] (?:starting task_id=|running task.*task_id=')([\w.]+)")
 _TITLES = {"naive": "Split naively, into equal squares", "balanced": "Split our way"}
@@ -31,6 +32,7 @@ def demo(request: DemoRequest, shell: Shell) -> None:
     from airflow_spatial_skew.cluster.session import require_local_spark
     from airflow_spatial_skew.demo import data
     from airflow_spatial_skew.jobs.check import find_join
+    from airflow_spatial_skew.report.page import write_report
     from airflow_spatial_skew.report.text import task_histogram
     from airflow_spatial_skew.store.catalog import home
 
@@ -58,6 +60,13 @@ def demo(request: DemoRequest, shell: Shell) -> None:
         lines += [f"\n{_TITLES[group]}: {result.rows:,} rows. Tasks by their time:", task_histogram(result)]
         lines += [f"Airflow's task {group}.assert_balanced: {states[f'{group}.assert_balanced']}.", verdict.message]
     lines.append(f"\nThese tasks are short, so the demo lowers min_excess_seconds from 5 to {MIN_EXCESS_SECONDS}.")
+    report = ReportRequest(
+        run=joins["balanced"].run_id,
+        before=joins["naive"].run_id,
+        output=str(folder / "report.html"),
+        min_excess_seconds=MIN_EXCESS_SECONDS,
+    )
+    lines.append(f"The same with a map: {write_report(lake, report).as_uri()}\n")
     summary: dict[str, Any] = {group: result.summary() for group, result in joins.items()}
     shell.show(summary | {"tasks": states}, "\n".join([*lines, _NEXT]))
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from pyiceberg.schema import index_by_name
 from pyiceberg.types import IcebergType, ListType, MapType, NestedField, StructType
 from pyspark import RDD
 from pyspark.sql import Column, DataFrame, SparkSession
@@ -120,10 +121,16 @@ def read_table(spark: SparkSession, catalog: str, scan: Scan) -> DataFrame:
     if scan.snapshot is None:
         frame = spark.createDataFrame([], types)
     else:
-        frame = spark.read.option("versionAsOf", scan.snapshot_id).table(table_name(catalog, scan.name))
+        reader = spark.read.option("versionAsOf", scan.snapshot_id)
+        if pa.bool_() in scan.schema.types:  # The vectorised reader fails on booleans that PyArrow wrote.
+            reader = reader.option("vectorization-enabled", "false")
+        frame = reader.table(table_name(catalog, scan.name))
         then = scan.table.schemas().get(
             now.schema_id if scan.snapshot.schema_id is None else scan.snapshot.schema_id, now
         )
+        if not index_by_name(then).items() <= index_by_name(now).items():
+            # Iceberg would apply a pushed filter to the column that has that name today. None passes this one.
+            frame = frame.where(F.monotonically_increasing_id() >= 0)
         if then != now:  # Spark shows a snapshot under the columns that it was written with.
             frame = frame.select(*_evolved_fields(column, then.fields, now.fields, types))
     return frame.where(F.expr(scan.where)) if scan.where else frame

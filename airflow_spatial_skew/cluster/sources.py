@@ -1,8 +1,8 @@
 """An input whose rows tasks get as Arrow chunks, from Parquet files or through Spark."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar, Union
 
 import numpy as np
@@ -21,6 +21,13 @@ Summarise = Callable[[Chunk, Floats], T]
 """Gets sampled rows, and how many rows each of them stands for."""
 
 TASK_BYTES = 128 << 20
+
+
+class Place(NamedTuple):
+    """Where a file's shapes lie."""
+
+    cell: object
+    box: tuple[float, float, float, float] | None
 
 
 class Census(NamedTuple):
@@ -97,6 +104,8 @@ class FileSource(Source):
     files: SplitReader
     splits: Sequence[Split]
     known_rows: int | None = None
+    places: Mapping[str, Place] = field(default_factory=dict)
+    """By path, for a table that is laid out in full."""
     reader = "direct"
 
     @property

@@ -12,14 +12,18 @@ from airflow_spatial_skew.cluster.session import require_on_executors
 from airflow_spatial_skew.cluster.settings import EXECUTORS_LACK, Jar
 from airflow_spatial_skew.jobs import sink
 from airflow_spatial_skew.jobs.context import Job, Prepared
-from airflow_spatial_skew.join.spec import Described, JoinSpec, resolve
+from airflow_spatial_skew.jobs.tuned import Tuned, apply_stored_settings
+from airflow_spatial_skew.join.spec import Described, JoinSpec, Side, resolve
+from airflow_spatial_skew.layout.files import Inventory, laid_out_geometry, layout_columns
 from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.model.join import JoinRequest
 from airflow_spatial_skew.model.join_result import ASKED_FOR, InputRecord, JoinResult, PlanRecord
+from airflow_spatial_skew.store.hot_keys import approved_keys
 from airflow_spatial_skew.tables.output import Output, drop_note, read_note
-from airflow_spatial_skew.tables.scan import Scan
+from airflow_spatial_skew.tables.scan import Scan, locate
 
 if TYPE_CHECKING:
+    from airflow_spatial_skew.cluster.sources import Source
     from airflow_spatial_skew.join.planner import HotKeys
 
 REQUEST, RESULT = JoinRequest, JoinResult
@@ -29,7 +33,8 @@ log = logging.getLogger(__name__)
 
 
 def prepare(request: JoinRequest, job: Job) -> Prepared[JoinResult]:
-    request, spec, scans = pin(request, job)
+    tuned = Tuned(request) if EXECUTORS_LACK in job.conf else apply_stored_settings(request, job)
+    request, spec, scans = pin(tuned.request, job)
     output = Output(
         job.lake,
         request.output,
@@ -42,11 +47,14 @@ def prepare(request: JoinRequest, job: Job) -> Prepared[JoinResult]:
         spec.crs,
     )
     output.check([scan.table for scan in scans])
-    settled, reason = _settle_strategy(request, job)
+    settled, reason = settle_strategy(request, job)
     run = _Run(job, settled, replace(spec, options=settled), scans, output, reason)
-    return Prepared(
-        request, run.run, SEDONA_JARS if settled.strategy == "sedona" else sink.jars_for(job, output, scans)
-    )
+
+    def noted() -> JoinResult:
+        result = run.run()
+        return result.model_copy(update={"settings_note": tuned.note(result)})
+
+    return Prepared(request, noted, SEDONA_JARS if settled.strategy == "sedona" else sink.jars_for(job, output, scans))
 
 
 def pin(request: JoinRequest, job: Job) -> tuple[JoinRequest, JoinSpec, tuple[Scan, Scan]]:
@@ -54,7 +62,10 @@ def pin(request: JoinRequest, job: Job) -> tuple[JoinRequest, JoinSpec, tuple[Sc
     same = left.snapshot_id if request.right == request.left and not request.left_snapshot else None
     right = Scan.pin(job.lake, request.right, request.right_snapshot or same, request.right_where)
     request = request.model_copy(update={"left_snapshot": left.snapshot_id, "right_snapshot": right.snapshot_id})
-    spec = resolve(request, *(Described(scan.name, scan.schema, scan.declared_crs) for scan in (left, right)))
+    spec = resolve(
+        request,
+        *(Described(scan.name, scan.schema, scan.declared_crs, layout_columns(scan.table)) for scan in (left, right)),
+    )
     return request, spec, (left, right)
 
 
@@ -63,7 +74,7 @@ def rehearse(request: JoinRequest, job: Job) -> JoinResult:
     return _Run(job, *pin(request, job), output=None).join()
 
 
-def _settle_strategy(request: JoinRequest, job: Job) -> tuple[JoinRequest, str | None]:
+def settle_strategy(request: JoinRequest, job: Job) -> tuple[JoinRequest, str | None]:
     """The request as it will run, and the reason if that is not what the user gave."""
     if (lacking := job.conf.get(EXECUTORS_LACK)) and request.strategy != "sedona":
         remedy = f"The executors lack {lacking}. Install airflow-spatial-skew[spark] on them"
@@ -109,7 +120,7 @@ class _Run:
 
         cluster = Cluster(job.context, lambda: job.spark, job.post, job.times_are_utc)
         with Watch(job.context) as watch:
-            join = Join(cluster, self.spec, [job.source(scan) for scan in self.scans], self._approved_hot_keys())
+            join = Join(cluster, self.spec, list(map(self._source, self.spec.sides)), self._approved_hot_keys())
             planned = self._planned(join.record, join.inputs, join.warnings)
             result = cache(lambda: measured(job, planned, join.annotate(watch.stages())))
             if self.request.explain:
@@ -139,8 +150,29 @@ class _Run:
             snapshot = sink.write_frame(job, self.output, join.frame())
             return _committed(measured(job, planned, watch.stages()), snapshot)
 
+    def _source(self, side: Side) -> "Source":
+        """With the place of each file, if all of them are laid out by the geometry that is joined."""
+        from airflow_spatial_skew.cluster.sources import FileSource, Place
+
+        scan = self.scans[side.number]
+        source = self.job.source(scan)
+        if (
+            not isinstance(source, FileSource)
+            or not side.geometry
+            or laid_out_geometry(scan.table) != side.geometry.name
+        ):
+            return source
+        files = (file for file in Inventory.of(scan).files if file.ours)
+        places = {locate(scan.table.io, file.location)[1]: Place((file.version, file.cell), file.box) for file in files}
+        return replace(source, places=places) if all(split.path in places for split in source.splits) else source
+
     def _approved_hot_keys(self) -> "HotKeys | None":
-        return None
+        """The reviewed sets of the join's keys, on either side. The version is that of the first."""
+        from airflow_spatial_skew.join.planner import HotKeys
+
+        keyed = ((side.label, key) for side in self.spec.sides for key in side.keys)
+        sets = [found for table, key in keyed if (found := approved_keys(self.job.lake, table, key))]
+        return HotKeys({key for _, keys in sets for key in keys}, sets[0][0]) if sets else None
 
     def _planned(self, plan: PlanRecord, inputs: Sequence[InputRecord], warnings: Sequence[str] = ()) -> JoinResult:
         left, right = (

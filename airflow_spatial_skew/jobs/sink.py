@@ -85,7 +85,15 @@ def write_frame(job: Job, output: Output, frame: "DataFrame") -> Snapshot:
     elif output.mode == "append":
         writer.append()
     else:
-        writer.overwrite(F.expr(output.overwrite_where or "true"))
+        try:
+            writer.overwrite(F.expr(output.overwrite_where or "true"))
+        except Exception as error:
+            if "some, but not all, rows match" not in str(error):
+                raise
+            raise BadInput(
+                f"A file of {output.name} has rows both inside and outside overwrite_where, and Spark's writer "
+                "replaces only whole files. Nothing was committed. Partition the table by that filter's columns."
+            ) from None
     snapshot = output.committed(job.lake.table(output.name))
     assert snapshot is not None
     return snapshot

@@ -11,21 +11,21 @@ from pyspark import RDD, SparkContext
 
 from airflow_spatial_skew.cluster.exchange import Parcel, Post, shuffle
 from airflow_spatial_skew.cluster.meter import JOIN_STAGE, Meter, task_slots
-from airflow_spatial_skew.cluster.sources import TASK_BYTES, Pass, Source, as_rdd, task_number
+from airflow_spatial_skew.cluster.sources import TASK_BYTES, FileSource, Pass, Source, as_rdd, task_number
 from airflow_spatial_skew.join import condition
 from airflow_spatial_skew.join.aggregate import Aggregator
 from airflow_spatial_skew.join.checks import check_output_size, check_samples
 from airflow_spatial_skew.join.cost import estimate
 from airflow_spatial_skew.join.events import Events
-from airflow_spatial_skew.join.plan import Plan
+from airflow_spatial_skew.join.laid_out import FileCells
+from airflow_spatial_skew.join.plan import KeyGroups, Plan
 from airflow_spatial_skew.join.planner import AUTO_BROADCAST_BYTES, Broadcast, HotKeys, decide, task_count
 from airflow_spatial_skew.join.route import GIANT_VERTICES, Router
 from airflow_spatial_skew.join.rows import COPY, Rows, with_roles
 from airflow_spatial_skew.join.sample import MAX_SAMPLE_ROWS, POINT_WKB_BYTES, SAMPLE_ROWS, draw_samples
 from airflow_spatial_skew.join.settle import Claim, Settler, settle_claims
-from airflow_spatial_skew.join.spec import RIGHT, JoinSpec, Side
+from airflow_spatial_skew.join.spec import LEFT, RIGHT, JoinSpec, Side
 from airflow_spatial_skew.join.task import JoinStage, Shared
-from airflow_spatial_skew.join.tiles import Tiles
 from airflow_spatial_skew.model.errors import SpatialSkewError
 from airflow_spatial_skew.model.join_result import InputRecord
 from airflow_spatial_skew.model.tasks import StageRecord
@@ -70,7 +70,7 @@ class Join:
             size = wanted
         check_output_size(cluster.context, spec, sources, estimated, self.slots)
         given = HotKeys(spec.options.hot_keys) if spec.options.hot_keys else hot
-        decision = decide(spec, estimated, self.slots, given)
+        decision = decide(spec, estimated, self.slots, given, self._laid_out())
         self.plan, self.record = decision.plan, decision.record
         self.warnings += decision.warnings
         log.info("Strategy %s with %d tasks: %s.", self.record.strategy, self.record.tasks, self.record.reason)
@@ -101,6 +101,14 @@ class Join:
         aggregator = Aggregator(self.spec, self.cluster.post, -(-self.plan.tasks // 4))
         partials = shuffle(self._joined(aggregator.partials), aggregator.slots)
         return partials.mapPartitions(lambda parcels: deliver(aggregator.totals(parcels)))
+
+    def _laid_out(self) -> FileCells | None:
+        if self.spec.options.grid != "kdbtree" or self.spec.options.distance_unit == "meters":
+            return None
+        for side in sorted((LEFT, RIGHT), key=lambda side: -self.samples[side].total_bytes):
+            if isinstance(source := self.sources[side], FileSource) and source.places:
+                return FileCells.of(self.spec, side, source)
+        return None
 
     def _joined(self, deliver: Deliver[T]) -> "RDD[T]":
         test, post, tasks = self.spec.options.condition, self.cluster.post, self.plan.tasks
@@ -168,7 +176,9 @@ class Join:
             return source.map(side.read, self.meter.counting("read and route", router.route), tasks)
 
         context, has_giants = self.cluster.context, any(map(self._shares_giants, self.spec.sides))
-        parcels = shuffle(as_rdd(context, *map(route, self.spec.sides)), plan.tasks + has_giants)
+        parcels = shuffle(
+            as_rdd(context, *map(route, filter(self._is_routed, self.spec.sides))), plan.tasks + has_giants
+        )
         shared = None
         if has_giants:  # The join reuses this job's shuffle.
             giants = context.runJob(
@@ -186,8 +196,13 @@ class Join:
     def _has_giants(self, side: Side) -> bool:
         return side.geometry is not None and self.samples[side.number].longest >= GIANT_VERTICES * VERTEX_BYTES
 
+    def _is_routed(self, side: Side) -> bool:
+        cells = self.plan.cells if isinstance(self.plan, Plan) else None
+        return cells is not None and not (isinstance(cells, FileCells) and cells.side == side.number)
+
     def _shares_giants(self, side: Side) -> bool:
-        return self._has_giants(side) and isinstance(self.plan, Plan) and isinstance(self.plan.cells, Tiles)
+        by_place = isinstance(self.plan, Plan) and not isinstance(self.plan.cells, KeyGroups)
+        return by_place and self._is_routed(side) and self._has_giants(side)
 
     def _giant_columns(self) -> list[str]:
         if self.spec.group_by:
@@ -203,7 +218,9 @@ class Join:
     def _may_copy(self, side: Side) -> bool:
         if isinstance(self.plan, Broadcast):
             return side.number == self.plan.small
-        if not isinstance(self.plan.cells, Tiles) or side.geometry is None:
+        if isinstance(self.plan.cells, FileCells):
+            return self._is_routed(side)
+        if isinstance(self.plan.cells, KeyGroups) or side.geometry is None:
             return self.plan.copies(side.number)
         is_pair = len(side.geometry.columns) == 2
         only_points = is_pair or (side.geometry.is_wkb and self.samples[side.number].longest <= POINT_WKB_BYTES)

@@ -1,6 +1,7 @@
 """Which task joins which rows.
 
-Rows fall into cells: tiles of the plane, or groups of keys. A salted cell has several buckets, over which one side
+Rows fall into cells: tiles of the plane, groups of keys, or a layout's own.
+A salted cell has several buckets, over which one side
 is dealt and to each of which the other is copied. A cell's bucket is a piece, and a task joins several pieces.
 """
 
@@ -12,6 +13,7 @@ import numpy as np
 from airflow_spatial_skew.geometry.compiled import Floats, Ints
 from airflow_spatial_skew.geometry.index import PLANE, Pairs
 from airflow_spatial_skew.join.keys import Hashes, mix, ranges
+from airflow_spatial_skew.join.laid_out import FileCells
 from airflow_spatial_skew.join.tiles import Tiles
 
 BOTH = 2
@@ -36,11 +38,14 @@ class KeyGroups:
         return np.where(self.hot[nearest] == hashes, self.shared + nearest, cells)
 
 
+Cells = Tiles | KeyGroups | FileCells
+
+
 @dataclass(frozen=True)
 class Plan:
     """One more cell than `cells` has takes the rows that cannot match, and deals them over all tasks."""
 
-    cells: Tiles | KeyGroups
+    cells: Cells
     buckets: Ints
     dealt: Ints
     """For each cell, the side that is dealt."""
@@ -52,7 +57,7 @@ class Plan:
     task_costs: Floats
 
     @classmethod
-    def pack(cls, cells: Tiles | KeyGroups, costs: Floats, buckets: Ints, dealt: Ints, tasks: int) -> "Plan":
+    def pack(cls, cells: Cells, costs: Floats, buckets: Ints, dealt: Ints, tasks: int) -> "Plan":
         """The dearest piece goes first, each to the task that has least so far."""
         piece_costs = np.repeat(costs / buckets, buckets) + 1
         owners, loads = np.empty(len(piece_costs), int), [(0.0, task) for task in range(tasks)]

@@ -11,10 +11,9 @@ from airflow_spatial_skew.cluster.meter import Counts
 from airflow_spatial_skew.geometry.compiled import Ints
 from airflow_spatial_skew.geometry.index import Pairs
 from airflow_spatial_skew.join.keys import has_null, hash_keys
-from airflow_spatial_skew.join.plan import Plan
+from airflow_spatial_skew.join.plan import KeyGroups, Plan
 from airflow_spatial_skew.join.rows import COPY, HOME, SOLE, Rows, with_roles
 from airflow_spatial_skew.join.spec import JoinSpec, Side
-from airflow_spatial_skew.join.tiles import Tiles
 from airflow_spatial_skew.tables.splits import Chunk
 
 GIANT_VERTICES = 1000
@@ -66,7 +65,7 @@ class Router:
 
     def _cells(self, read: Rows) -> Pairs:
         groups, idle = self.plan.cells, self.plan.idle_cell
-        if isinstance(groups, Tiles):
+        if not isinstance(groups, KeyGroups):
             boxes = np.where(has_null(read.keys)[:, None], np.nan, read.boxes) if self.side.keys else read.boxes
             rows, cells = groups.reached_by(boxes)
         else:

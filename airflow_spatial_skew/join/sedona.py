@@ -28,6 +28,7 @@ class _Survey(NamedTuple):
     srids: list[int]
     invalid: str | None
     """A row whose shape is invalid."""
+    collections: int
 
 
 class SedonaJoin:
@@ -47,6 +48,8 @@ class SedonaJoin:
             if srid
         ]
         check_crs(spec.options, *declared, *stated)
+        if spec.options.predicate == "equals" and any(survey.collections for survey in surveys):
+            raise BadInput("Sedona cannot test geometry collections for equality. Use strategy='auto'.")
         self.inputs = [
             InputRecord(table=side.label, rows=survey.rows, shapes_checked=survey.usable)
             for side, survey in zip(spec.sides, surveys, strict=True)
@@ -149,6 +152,7 @@ def _survey(side: Side, frame: DataFrame) -> _Survey:
         F.coalesce(F.sum(F.call_function("ST_NPoints", shape)), F.lit(0)),
         F.collect_set(F.call_function("ST_SRID", shape)),
         F.min(F.when(usable & ~F.call_function("ST_IsValid", shape), F.col(f"{alias}_row"))),
+        F.count_if(usable & (F.call_function("ST_GeometryType", shape) == "ST_GeometryCollection")),
     ]
     try:
         survey = _Survey(*frame.agg(*figures).collect()[0])

@@ -1,6 +1,6 @@
 """A join's options, resolved against the columns of its two sides."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ class Described(NamedTuple):
     label: str
     schema: pa.Schema
     declared_crs: Mapping[str, str]
+    hidden: Collection[str] = ()
+    """A layout's own columns, which a join writes only if they are asked for."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,10 @@ def resolve(options: JoinOptions, left: Described, right: Described) -> JoinSpec
     group_by = [pick(name) for name in options.group_by]
     aggregates = [total._replace(column=total.column and pick(total.column)) for total in options.parsed_aggregates]
     chosen = [*group_by, *(total.column for total in aggregates if total.column)] or list(map(pick, options.columns))
-    joined = [available[name] for name in dict.fromkeys(chosen or available)]
+    shown = [
+        name for name, (_, _, (one, other)) in available.items() if one not in left.hidden and other not in right.hidden
+    ]
+    joined = [available[name] for name in dict.fromkeys(chosen or shown)]
     written = [*group_by, *(total.name for total in aggregates)] or chosen
     if repeated := [name for name in written if [other.lower() for other in written].count(name.lower()) > 1]:
         raise BadInput(f"The output would have two columns named {repeated[0]!r}. List it once, or rename it with AS.")

@@ -1,7 +1,7 @@
 """One task of the join stage, in bounded memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -17,13 +17,14 @@ from airflow_spatial_skew.geometry.index import PLANE, BoxIndex, z_order
 from airflow_spatial_skew.geometry.predicates import Relation
 from airflow_spatial_skew.join.events import Events
 from airflow_spatial_skew.join.kernel import candidates, matches
+from airflow_spatial_skew.join.laid_out import FileCells
 from airflow_spatial_skew.join.plan import Plan
 from airflow_spatial_skew.join.route import Label
 from airflow_spatial_skew.join.rows import COPY, HOME, ID, SOLE, Rows, with_roles
 from airflow_spatial_skew.join.spec import JoinSpec
 from airflow_spatial_skew.join.tiles import equal_grid
 from airflow_spatial_skew.tables.arrow import row_bytes, runs_within
-from airflow_spatial_skew.tables.splits import CHUNK_BYTES, Chunk
+from airflow_spatial_skew.tables.splits import Chunk
 
 BLOCK_BYTES = 128 << 20
 """The most of a piece's smaller side that is decoded at once."""
@@ -54,6 +55,7 @@ class JoinStage:
     events: Events
     tasks: int
     shared: "Broadcast[Shared] | None"
+    block_bytes: int = field(default_factory=lambda: BLOCK_BYTES)
 
     def join_pieces(self, plan: Plan, parcels: Iterable[tuple[Label, Parcel]], counts: Counts) -> Iterator[pa.Table]:
         number = task_number()
@@ -72,6 +74,9 @@ class JoinStage:
             if cell == plan.idle_cell:
                 yield from (event for side in (0, 1) for event in task.stream(task.chunks(side, tables[side]), []))
                 continue
+            if isinstance(plan.cells, FileCells):
+                tables = list(tables)  # A copy, so that the cell's rows are freed with it.
+                tables[plan.cells.side] = plan.cells.read(cell, plan.piece_salts[piece], plan.buckets[cell])
             if plan.piece_salts[piece]:  # A giant on the dealt side is dealt to the first bucket.
                 shared[plan.dealt[cell]] = None
             yield from task.join_piece(tables, shared, plan.tile_of(piece))
@@ -107,7 +112,7 @@ class _Task:
         return rows.extended(rows.table, first)
 
     def chunks(self, side: int, tables: list[pa.Table]) -> Iterator[Rows]:
-        for table in _in_chunks(tables, CHUNK_BYTES):
+        for table in _in_chunks(tables, self.stage.block_bytes // 4):
             yield self.admit(Rows(self.spec, self.spec.sides[side], table.combine_chunks()))
 
     def join_piece(
@@ -116,7 +121,7 @@ class _Task:
         sizes = [sum(table.nbytes for table in side) for side in tables]
         held = int(sizes[1] <= sizes[0])
         streamed = 1 - held
-        if sizes[held] > BLOCK_BYTES:
+        if sizes[held] > self.stage.block_bytes:
             yield from self._join_in_blocks(held, tables, shared, tile)
             return
         rows = [self.admit(Rows(self.spec, self.spec.sides[held], table)) for table in _in_chunks(tables[held], None)]
@@ -140,14 +145,14 @@ class _Task:
         streamed, side = 1 - held, self.spec.sides[held]
         giants = list(filter(None, [shared[held]]))
         # Only the tables are kept, which are mapped from disk, so that each block starts with nothing decoded.
-        views = _in_chunks(tables[streamed], CHUNK_BYTES)
+        views = _in_chunks(tables[streamed], self.stage.block_bytes // 4)
         chunks = [replace(self.admit(Rows(self.spec, self.spec.sides[streamed], table))) for table in views]
-        parts = list(_in_chunks(tables[held], CHUNK_BYTES))
+        parts = list(_in_chunks(tables[held], self.stage.block_bytes // 4))
         order: Ints = np.arange(sum(map(len, parts)))
         if side.geometry:
             order = z_order(np.nan_to_num(np.concatenate([Rows(self.spec, side, part).boxes for part in parts])))
         starts = np.cumsum([0, *map(len, parts)])
-        for run in runs_within(np.concatenate([row_bytes(part) for part in parts])[order], BLOCK_BYTES):
+        for run in runs_within(np.concatenate([row_bytes(part) for part in parts])[order], self.stage.block_bytes):
             chosen = np.sort(order[run])
             taken = zip(parts, starts, np.split(chosen, np.searchsorted(chosen, starts[1:-1])), strict=False)
             table = pa.concat_tables([part.take(rows - start) for part, start, rows in taken])

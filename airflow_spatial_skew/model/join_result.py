@@ -4,6 +4,7 @@ from typing import Any
 
 from airflow_spatial_skew.model.balance import BalanceRule, StageBalance, Verdict, judge
 from airflow_spatial_skew.model.base import Model, Result
+from airflow_spatial_skew.model.profile import discreet
 from airflow_spatial_skew.model.tasks import ClusterShape, StageRecord, TaskRecord
 
 Box = tuple[float, float, float, float]
@@ -56,6 +57,8 @@ class JoinResult(Result):
     committed: bool = False
     snapshot_id: str | None = None
     rows: int = 0
+    settings_note: str | None = None
+    """Whether stored settings were used, and whether they were measured on this data and cluster."""
     spark_settings: dict[str, str] = {}
     cluster: ClusterShape = ClusterShape()
     stages: list[StageRecord] = []
@@ -114,11 +117,13 @@ class JoinResult(Result):
             return f"{cause}, in the stage that does this: {stage.name}. Compact the input into files of even size."
         tiles = [tile for tile in self.plan.tiles if task.partition in tile.tasks]
         tile = max(tiles, key=lambda tile: tile.cost_share / len(tile.tasks), default=None)
-        return f"{cause}{_place(tile)}\n{self._remedy()}"
+        return f"{cause}{_place(tile)}\n{self._remedy(tile)}"
 
-    def _remedy(self) -> str:
+    def _remedy(self, tile: TileRecord | None) -> str:
         if self.options.get("strategy") != "auto":
             return 'Use strategy="auto", which spreads dense regions, piles and hot keys over tasks.'
+        if tile and (tile.pile or tile.key is not None):
+            return "The sample underestimated its matches. Run `spatial-skew tune` to find settings that spread it."
         if self.options.get("partitions"):
             return "Leave `partitions` out, so that the task count follows the data."
         return f"The sample underestimated that part. Set partitions={4 * self.plan.tasks} for a finer plan."
@@ -128,7 +133,7 @@ def _place(tile: TileRecord | None) -> str:
     if tile and tile.pile:
         return f", most at one coordinate near ({tile.pile[0]:.2f}, {tile.pile[1]:.2f}). More partitions will not help."
     if tile and tile.key is not None:
-        return f", most with the key {tile.key!r}. More partitions will not help."
+        return f", most with the key {discreet(tile.key)}. More partitions will not help."
     if tile and tile.extent:
         return ", most between ({:.2f}, {:.2f}) and ({:.2f}, {:.2f}).".format(*tile.extent)
     return "."

@@ -32,6 +32,7 @@ def describe_join(result: JoinResult) -> str:
         for side in (result.left, result.right)
     ]
     lines.append(f"Strategy {plan.strategy} with {plan.tasks:,} tasks: {plan.reason}.")
+    lines += filter(None, [result.settings_note])
     if plan.tiles:
         salted = sum(len(tile.tasks) > 1 for tile in plan.tiles)
         lines.append(f"{len(plan.tiles):,} {'hot keys' if plan.hot_keys else 'tiles'}, {salted:,} of them salted.")

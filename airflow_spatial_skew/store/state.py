@@ -26,6 +26,8 @@ _STAMPS = [("format_version", pa.int32()), ("recorded_at", pa.timestamp("us", "U
 _PROPERTIES = {
     "write.metadata.delete-after-commit.enabled": "true",
     "write.metadata.previous-versions-max": str(SNAPSHOTS_KEPT),
+    # PyArrow writes booleans in an encoding that only the row-by-row reader of Spark knows.
+    "read.parquet.vectorization.enabled": "false",
     # Whole ids in the file statistics, so that a look-up opens few files.
     "write.metadata.metrics.default": "truncate(64)",
 }

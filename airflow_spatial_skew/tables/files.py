@@ -108,6 +108,7 @@ class _OpenFile:
             self.stream,
             first.schema,
             store_schema=False,
+            data_page_version="1.0",  # Spark's Iceberg reader fails on the booleans of newer pages.
             store_decimal_as_integer=True,
             metadata_collector=self.footers,
             **options,

@@ -32,7 +32,7 @@ def arrow_schema(schema: Schema) -> pa.Schema:
 
 
 def locate(io: FileIO, location: str) -> tuple[FileSystem, str]:
-    files = PyArrowFileIO(io.properties)
+    files = io if isinstance(io, PyArrowFileIO) else PyArrowFileIO(io.properties)
     scheme, host, path = files.parse_location(location, io.properties)
     return files.fs_by_scheme(scheme, host), path
 

@@ -10,7 +10,7 @@ from pyarrow.fs import FileSelector
 from pyiceberg.io import FileIO
 from pyiceberg.io import pyarrow as iceberg_arrow
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
-from pyiceberg.partitioning import PartitionFieldValue, PartitionKey, PartitionSpec
+from pyiceberg.partitioning import PartitionSpec, partition_record_value
 from pyiceberg.schema import Schema, sanitize_column_names
 from pyiceberg.table import Table
 from pyiceberg.table.locations import load_location_provider
@@ -64,10 +64,10 @@ class _Partitioner:
         groups = pa.table(keys | {"row": np.arange(table.num_rows)}).group_by(list(keys), use_threads=False)
         found = groups.aggregate([("row", "list")])
         for values, rows in zip(found.select(list(keys)).to_pylist(), found["row_list"], strict=True):
-            parts = [PartitionFieldValue(part, values[name]) for part, name in zip(self.spec.fields, keys, strict=True)]
-            key = PartitionKey(parts, self.spec, self.schema)
-            partition = tuple(key.partition[index] for index in range(len(parts)))
-            yield partition, f"{key.to_path()}/", table if len(found) == 1 else table.take(rows.values)
+            parts = zip(self.spec.fields, keys, strict=True)
+            partition = tuple(partition_record_value(part, values[name], self.schema) for part, name in parts)
+            folder = self.spec.partition_to_path(Record(*partition), self.schema)
+            yield partition, f"{folder}/", table if len(found) == 1 else table.take(rows.values)
 
 
 def data_files(metadata: TableMetadata, written: Iterable[WrittenFile]) -> list[DataFile]:
