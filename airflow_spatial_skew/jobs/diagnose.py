@@ -63,7 +63,7 @@ def as_run(result: JoinResult) -> RunRecord:
 
 
 def _with_plan(stage: StageRecord, result: JoinResult) -> StageRecord:
-    plan, joined = result.plan, sum(task.rows_in for task in stage.tasks)
+    plan, joined = result.plan, stage.total("rows_in")
     read = result.left.rows + result.right.rows
     facts = {
         "runs_python": plan.strategy != "sedona",
@@ -74,5 +74,5 @@ def _with_plan(stage: StageRecord, result: JoinResult) -> StageRecord:
     }
     if plan.strategy == "sedona" and result.options.get("grid") != "equalgrid":
         # We have the tree follow the side with more rows.
-        facts["tree_side"] = "indexed" if 2 * sum(task.indexed_rows for task in stage.tasks) > joined else "probed"
+        facts["tree_side"] = "indexed" if 2 * stage.total("indexed_rows") > joined else "probed"
     return stage.model_copy(update=facts)

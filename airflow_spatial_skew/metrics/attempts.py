@@ -8,9 +8,9 @@ from msgspec import Struct, field
 from airflow_spatial_skew.model.tasks import TaskRecord
 
 # Sedona's own counters, which say more than the shuffle's record counts.
-SEDONA = "sedona.spatialjoin."
-SEDONA_INDEXED, SEDONA_PROBED = f"{SEDONA}buildCount", f"{SEDONA}streamCount"
-SEDONA_CANDIDATES, SEDONA_ROWS_OUT = f"{SEDONA}candidateCount", f"{SEDONA}resultCount"
+SEDONA_INDEXED, SEDONA_PROBED = "sedona.spatialjoin.buildCount", "sedona.spatialjoin.streamCount"
+SEDONA_CANDIDATES, SEDONA_ROWS_OUT = "sedona.spatialjoin.candidateCount", "sedona.spatialjoin.resultCount"
+SEDONA_COUNTERS = frozenset({SEDONA_INDEXED, SEDONA_PROBED, SEDONA_CANDIDATES, SEDONA_ROWS_OUT})
 
 
 def _as_logged(name: str) -> str:

@@ -12,7 +12,7 @@ import zstandard
 
 MAX_LINE_BYTES = 256 << 20
 _MAX_BLOCK_BYTES = 64 << 20
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 4 << 20
 _SNAPPY = b"\x82SNAPPY\x00"
 _LZ4_STORED = 0x10
 
@@ -23,10 +23,10 @@ class Damaged(Exception):
 
 def lines(file: IO[bytes]) -> Iterator[bytes]:
     """They end quietly where a file that is still being written ends."""
-    start = file.read(8)
-    file.seek(0)
-    chunks = next((reader for magic, reader in _CODECS.items() if start.startswith(magic)), _plain)
-    text = io.BufferedReader(_Chunks(chunks(file)), 1 << 16)
+    # Buffered, since each read from object storage is a request.
+    text = packed = io.BufferedReader(_Chunks(iter(lambda: file.read(_CHUNK_BYTES), b"")), 1 << 16)
+    if unpack := next((reader for magic, reader in _CODECS.items() if packed.peek().startswith(magic)), None):
+        text = io.BufferedReader(_Chunks(unpack(packed)), 1 << 16)
     if text.peek().removeprefix(b"\xef\xbb\xbf").lstrip()[:1] not in (b"{", b""):
         raise Damaged("it does not hold JSON")
     while line := text.readline(MAX_LINE_BYTES):
@@ -60,10 +60,6 @@ def _take(file: IO[bytes], size: int) -> bytes:
     if len(data := file.read(size)) < size:
         raise EOFError
     return data
-
-
-def _plain(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: file.read(_CHUNK_BYTES), b"")
 
 
 def _gzip(file: IO[bytes]) -> Iterator[bytes]:

@@ -133,13 +133,16 @@ class _Replay:
         self._stage(event.stage_info.stage_id).complete(event.stage_info, self.now)
 
     def _start_task(self, event: events.TaskChange) -> None:
-        self.now = max(self.now, event.task_info.launch_time)
         stage = self._stage(event.stage_id)
-        stage.cores = max(stage.cores, self.cores)
+        if event.task_info.launch_time > self.now:
+            self.now = event.task_info.launch_time
+        if self.cores > stage.cores:
+            stage.cores = self.cores
         stage.start_task(event)
 
     def _end_task(self, event: events.TaskChange) -> None:
-        self.now = max(self.now, event.task_info.finish_time)
+        if event.task_info.finish_time > self.now:
+            self.now = event.task_info.finish_time
         self._stage(event.stage_id).end_task(event, self.queries.joins)
 
     def run(self, label: str, faults: list[str]) -> RunRecord:
@@ -153,6 +156,8 @@ class _Replay:
             warnings.append(
                 f"Stages that failed or were cancelled: {', '.join(failed[:20])}{' ...' * (len(failed) > 20)}."
             )
+        if lost := sum(max(log.partition_count - len(log.partitions), 0) for log in logs if log.finished):
+            warnings.append(f"The log lacks the end of {lost:,} tasks. Spark drops events when its queue is full.")
         if not self.has_ended:
             warnings.append(
                 f"The log has no end: the application is still running, or was killed. Its last event was "

@@ -17,7 +17,9 @@ _TIMEOUT_SECONDS = (10, 600)
 
 
 def without_secrets(address: str) -> str:
-    return re.sub(r"(?<=://)[^/]*:[^/]*@|\?.*", "", address) if "://" in address else address
+    """In Azure's addresses, a name with no password before the @ is the container's."""
+    login = r"[^/]*@" if address.lower().startswith("http") else r"[^@]*:[^@]*@"
+    return re.sub(rf"(?<=://){login}|\?.*", "", address) if "://" in address else address
 
 
 def download(address: str, application: str | None, target: Path) -> str | None:

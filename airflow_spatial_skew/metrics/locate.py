@@ -104,6 +104,11 @@ def _file_system(location: str, storage: Storage) -> tuple[AbstractFileSystem, s
         location = unquote(location.removeprefix("file:").removeprefix("//"))
     if "://" not in location:
         return LocalFileSystem(), str(Path(location).expanduser().absolute())
+    if re.search("://[^@]*:[^@]*@", location):
+        raise BadInput(
+            f"{history.without_secrets(location)} has a password in it, which errors would show. "
+            "Put it in the catalog's properties or in the environment."
+        )
     from fsspec.implementations.arrow import ArrowFSWrapper
     from pyiceberg.io.pyarrow import PyArrowFileIO
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 from sys import intern
 
-from airflow_spatial_skew.metrics.attempts import SEDONA, Metrics, Partitions, read_attempt
+from airflow_spatial_skew.metrics.attempts import SEDONA_COUNTERS, Metrics, Partitions, read_attempt
 from airflow_spatial_skew.metrics.events import EndReason, StageInfo, TaskChange, TaskInfo
 from airflow_spatial_skew.model.tasks import Failure, Feed, StageRecord
 
@@ -87,9 +87,10 @@ class StageLog:
             if each.id in join_counters:
                 self.joins.add(each.id)
                 joined_rows = max(joined_rows or 0, int(each.update or 0))
-            elif each.name and each.name.startswith(SEDONA):
+            elif each.name and each.name in SEDONA_COUNTERS:
                 counters[each.name] = int(each.update or 0)
-                self.has_sedona_counters = True
+        if counters:
+            self.has_sedona_counters = True
         end, elapsed = event.task_end_reason, task.finish_time - task.launch_time
         failed = end is not None and end.reason != "Success"
         unfinished, executor = elapsed if failed else None, intern(task.executor_id)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from airflow_spatial_skew.metrics.attempts import SEDONA, Metrics, Partitions, Transfer, read_attempt
+from airflow_spatial_skew.metrics.attempts import SEDONA_COUNTERS, Metrics, Partitions, Transfer, read_attempt
 from airflow_spatial_skew.model.tasks import StageRecord, TaskRecord
 
 Json = Mapping[str, Any]
@@ -40,7 +40,7 @@ def _milliseconds(moment: str) -> int:
 
 def _counters(task: Json) -> dict[str, int]:
     updates = task.get("accumulatorUpdates") or []
-    return {item["name"]: int(item.get("update") or 0) for item in updates if item["name"].startswith(SEDONA)}
+    return {item["name"]: int(item.get("update") or 0) for item in updates if item["name"] in SEDONA_COUNTERS}
 
 
 def _read_task(task: Json) -> TaskRecord:

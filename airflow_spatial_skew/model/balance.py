@@ -119,13 +119,13 @@ def measure_run(run: RunRecord, only: int | None = None) -> list[StageBalance]:
 def working_tasks(stage: StageRecord) -> list[TaskRecord]:
     """Without the nearly empty ones. A task that never ended has reported nothing, so it says nothing of the others."""
     tasks = [task for task in stage.tasks if task.finished] or stage.tasks
-    floor = EMPTY_TASK_SHARE * fmean(task.rows_in for task in tasks)
+    floor = EMPTY_TASK_SHARE * fmean([task.rows_in for task in tasks])
     return [task for task in tasks if task.rows_in >= floor]
 
 
 def _measure(stage: StageRecord, cores: int, run_seconds: float) -> StageBalance:
     middle = median(task.work_seconds for task in working_tasks(stage))
-    typical = min(middle, sum(task.work_seconds for task in stage.tasks) / max(stage.cores or cores, 1))
+    typical = min(middle, stage.total("work_seconds") / max(stage.cores or cores, 1))
     slowest = max(stage.tasks, key=lambda task: task.work_seconds)
     return StageBalance(
         stage_id=stage.stage_id,

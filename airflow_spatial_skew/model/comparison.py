@@ -50,7 +50,7 @@ class _Measured(NamedTuple):
     def volume(self) -> int:
         """Rows before any were copied, where that is known."""
         feed = self.record.feed
-        return feed.rows_read if feed and feed.rows_read else sum(task.rows_in for task in self.record.tasks)
+        return feed.rows_read if feed and feed.rows_read else self.record.total("rows_in")
 
 
 def compare(runs: Sequence[RunRecord], balances: Sequence[Sequence[StageBalance]]) -> Comparison:

@@ -109,7 +109,7 @@ def summarise(stage: StageRecord, balance: StageBalance) -> StageSummary:
     totals = ("gc_seconds", "rows_in", "rows_out", "bytes_in", "shuffle_bytes", "spill_bytes", "candidates")
     return StageSummary(
         **dict(balance),
-        **{name: round(sum(getattr(task, name) for task in stage.tasks), 3) for name in totals},
+        **{name: round(stage.total(name), 3) for name in totals},
         name=stage.name,
         grade=grade,
         seconds=stage.seconds,
@@ -138,9 +138,6 @@ class _Stage:
             return self.stage.seconds
         span = max(task.started + task.seconds for task in tasks) - min(task.started for task in tasks)
         return min(span, self.stage.seconds)
-
-    def _total(self, figure: str) -> float:
-        return float(sum(getattr(task, figure) for task in self.stage.tasks))
 
     def _found(self, kind: str, evidence: str, seconds: float, doubt: str | None = None, advice: str = "") -> Finding:
         return Finding.of(kind, self.stage.stage_id, evidence, seconds, doubt, advice)
@@ -175,7 +172,7 @@ class _Stage:
         return len(self.stage.tasks) < self.cores and self.stage.finished
 
     def _count(self, at_least: int = 0) -> str:
-        volume = self._total("bytes_in")
+        volume = self.stage.total("bytes_in")
         count = max(ceil(volume / TASK_BYTES), 2 * self.cores, at_least)
         basis = f"{size_text(volume)} on {self.cores:,} cores"
         return f"Use about {count:,} tasks, for {basis}: 150 MB each, and 2 to 4 a core at least."
@@ -185,19 +182,22 @@ class _Stage:
         evidence = (
             f"It ran only {tasks:,} task{'s' * (tasks > 1)} on {self.cores:,} cores, for {seconds_text(slowest)}."
         )
-        stake = slowest - self._total("work_seconds") / self.cores
+        stake = slowest - self.stage.total("work_seconds") / self.cores
         return self._found("too_few_tasks", evidence, stake, advice=self._count())
 
     def _too_many(self) -> Iterator[Finding]:
         tasks, middle = len(self.stage.tasks), self.balance.median_seconds
-        needed = max(4 * self.cores, self._total("bytes_in") / TASK_BYTES)
+        needed = max(4 * self.cores, self.stage.total("bytes_in") / TASK_BYTES)
         if tasks >= max(MANY_TASKS, 2 * needed) and middle < TINY_TASK_SECONDS:
             evidence = f"It ran {tasks:,} tasks, with a median of {seconds_text(middle)}."
-            working = max(self._total("seconds") / self.cores, self.balance.slowest_seconds)
+            working = max(self.stage.total("seconds") / self.cores, self.balance.slowest_seconds)
             yield self._found("too_many_tasks", evidence, self.active_seconds - working, advice=self._count())
 
     def _spill(self) -> Iterator[Finding]:
-        spilled, volume = self._total("spill_bytes"), max(self._total("bytes_in"), self._total("shuffle_bytes"))
+        spilled, volume = (
+            self.stage.total("spill_bytes"),
+            max(self.stage.total("bytes_in"), self.stage.total("shuffle_bytes")),
+        )
         if spilled > SPILL_SHARE * volume:
             times = [task.seconds for task in self.stage.tasks if task.spill_bytes]
             evidence = (
@@ -213,13 +213,13 @@ class _Stage:
             yield self._found("masked_by_aqe", evidence, self.stage.seconds * min(pieces / len(self.stage.tasks), 1))
 
     def _shuffle(self) -> Iterator[Finding]:
-        stage, feed, volume = self.stage, self.stage.feed, self._total("bytes_in")
+        stage, feed, volume = self.stage, self.stage.feed, self.stage.total("bytes_in")
         rows = feed.rows_sent / feed.rows_read if feed and feed.rows_read and stage.is_join else 0
         if feed and rows > REPLICATION:
             evidence = f"{feed.rows_sent:,} rows were shuffled, {rows:.1f}x the {feed.rows_read:,} that were read."
             yield self._found("over_replication", evidence, stage.seconds * (1 - 1 / rows))
         elif stage.java_serialised and volume >= LARGE_SHUFFLE_BYTES:
-            each = volume / max(self._total("rows_in"), 1)
+            each = volume / max(self.stage.total("rows_in"), 1)
             evidence = f"It fetched {size_text(volume)} of objects, {each:,.0f} bytes a row, with Kryo off."
             yield self._found("java_serialisation", evidence, stage.seconds)
         elif feed and rows > 1 and 0 < REPLICATION * feed.bytes_read < feed.bytes_sent:
@@ -233,12 +233,14 @@ class _Stage:
 
     def _too_much_work(self) -> Iterator[Finding]:
         seconds = self.active_seconds
-        busy = min(self._total("seconds") / max(seconds * self.cores, 1e-3), 1)
+        busy = min(self.stage.total("seconds") / max(seconds * self.cores, 1e-3), 1)
         if self.stage.finished and seconds >= self.rule.min_excess_seconds and busy >= BUSY_SHARE:
             evidence = (
                 f"Its tasks were even, and kept {self.cores:,} cores {busy:.0%} busy for {seconds_text(seconds)}."
             )
-            yield self._found("too_much_work", evidence, seconds - self.balance.slowest_seconds)
+            tasks = len(self.stage.tasks)
+            advice = f"Its {tasks:,} tasks must then grow to 2 to 4 a core." if tasks < 4 * self.cores else ""
+            yield self._found("too_much_work", evidence, seconds / 2, advice=advice)
 
     def failures(self) -> list[Finding]:
         """About the partition that failed most, if it failed twice or ran out of memory for good."""

@@ -95,7 +95,9 @@ KINDS = {
         "cluster",
         "Run it again. If the same partition is slow, look at its rows; if another, at the machines.",
     ),
-    "too_much_work": Kind("simply too much work", "cluster", "Add cores. Repartitioning will not help."),
+    "too_much_work": Kind(
+        "simply too much work", "cluster", "Add cores: twice as many can halve it. Repartitioning alone will not help."
+    ),
 }
 
 
@@ -107,7 +109,7 @@ class Finding(Model):
     stage_id: int
     evidence: str
     seconds_at_stake: float
-    """The most that the remedy can take off the stage."""
+    """The most that the remedy can take off the stage. For more cores, what twice as many can."""
     remedy: str
     doubt: str | None = None
     """Another cause that the metrics cannot tell from this one."""

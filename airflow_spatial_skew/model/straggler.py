@@ -1,7 +1,7 @@
 """Why a stage's slowest task was slow. The data is blamed only where a count accounts for the time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import sqrt
 from operator import attrgetter
@@ -22,6 +22,7 @@ Figure = Callable[[TaskRecord], float]
 class Straggler:
     stage: StageRecord
     balance: StageBalance
+    _medians: dict[Figure, float] = field(default_factory=dict)
 
     @cached_property
     def task(self) -> TaskRecord:
@@ -29,9 +30,13 @@ class Straggler:
 
     @cached_property
     def _peers(self) -> list[TaskRecord]:
-        """The other working tasks or, if it had all the rows, the empty ones."""
-        working = [task for task in working_tasks(self.stage) if task is not self.task]
-        return working or [task for task in self.stage.tasks if task is not self.task] or [self.task]
+        """The other working tasks. If those are as slow, the ratio comes from idle cores, and empty tasks count too."""
+        tasks = self.stage.tasks if self._is_like_the_working_tasks else working_tasks(self.stage)
+        return [task for task in tasks if task is not self.task] or [self.task]
+
+    @property
+    def _is_like_the_working_tasks(self) -> bool:
+        return self.balance.slowest_seconds <= 2 * self.balance.median_seconds
 
     @property
     def excess(self) -> float:
@@ -47,7 +52,9 @@ class Straggler:
         return Finding.of(kind, self.stage.stage_id, f"{subject} {evidence}.", self.excess, doubt, advice)
 
     def _usual(self, figure: Figure) -> float:
-        return median(map(figure, self._peers))
+        if figure not in self._medians:
+            self._medians[figure] = median(map(figure, self._peers))
+        return self._medians[figure]
 
     def _times(self, figure: Figure) -> float:
         return figure(self.task) / max(self._usual(figure), 1)
@@ -58,6 +65,7 @@ class Straggler:
         return figure(self.task) >= MIN_COUNT and self._times(figure) >= max(2, sqrt(ratio), ratio / 10)
 
     def _against(self, figure: Figure, what: str) -> str:
+        what = "row" if (figure(self.task), what) == (1, "rows") else what
         return f"{figure(self.task):,.0f} {what} against a median of {self._usual(figure):,.0f}"
 
     def _from_counts(self) -> Finding | None:
@@ -80,7 +88,7 @@ class Straggler:
         if not self._accounts(_rows_in):
             return None
         task, tree = self.task, self.stage.tree_side
-        share = task.rows_in / sum(map(_rows_in, self.stage.tasks))
+        share = task.rows_in / self.stage.total("rows_in")
         evidence = (
             f"{'read' if task.finished else 'holds'} {self._against(_rows_in, 'rows')}, {share:.0%} of the stage's"
         )
@@ -136,8 +144,10 @@ class Straggler:
 
     @property
     def _is_computing(self) -> bool:
-        """Whether CPU time accounts for the excess. A busy machine gives a task as little as a quarter of a core."""
-        return not self.stage.runs_python and _cpu(self.task) - self._usual(_cpu) >= self.excess / 4
+        """Whether CPU time accounts for the excess, given how much of a core this machine gave the other tasks."""
+        share = max(sum(map(_cpu, self._peers)) / sum(map(_seconds, self._peers)), 0.2)
+        extra = _cpu(self.task) - self._usual(_cpu)
+        return not self.stage.runs_python and extra >= max(self._usual(_cpu), min(share, 1) * self.excess / 4)
 
     def _warm_up(self) -> Finding | None:
         if not self._in_first_wave(self.task) or self.excess > LONGEST_WARM_UP_SECONDS or self._accounts(_vertices):

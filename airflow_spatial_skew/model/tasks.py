@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, Self
 
 from airflow_spatial_skew.model.base import Model
@@ -37,7 +38,8 @@ class TaskRecord:
 
     @property
     def work_seconds(self) -> float:
-        return max(self.seconds - self.setup_seconds, 0.001)
+        seconds = self.seconds - self.setup_seconds
+        return seconds if seconds > 0.001 else 0.001
 
     def model_copy(self, *, update: Mapping[str, Any]) -> Self:
         return replace(self, **{name: value for name, value in update.items() if name in self.__dataclass_fields__})
@@ -85,6 +87,10 @@ class StageRecord(Model):
     """Partitions that adaptive execution found skewed, and cut into `split_pieces`."""
     split_pieces: int = 0
     failures: list[Failure] = []
+
+    def total(self, figure: str) -> Any:
+        """The sum of one of `TaskRecord`'s figures."""
+        return sum(map(attrgetter(figure), self.tasks))
 
 
 class ClusterShape(Model):

@@ -7,6 +7,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_spatial_skew.model.balance import CheckRequest, DiagnoseRequest
 from airflow_spatial_skew.operators.base import TakesRequest, no_retry_on_bad_input
+from airflow_spatial_skew.operators.links import ReportLink
 from airflow_spatial_skew.operators.metrics import emit_gauge
 from airflow_spatial_skew.report.diagnosis import describe_diagnosis, describe_verdict
 
@@ -18,6 +19,7 @@ class AssertBalancedOperator(TakesRequest, BaseOperator):
     """
 
     request_type = CheckRequest
+    operator_extra_links = (ReportLink(),)
 
     def execute(self, context: Context) -> Any:
         from airflow_spatial_skew.jobs.diagnose import check
