@@ -9,7 +9,7 @@ from support import shapes_table
 
 from airflow_spatial_skew.jobs.mappings import measure_drift
 from airflow_spatial_skew.layout.cutting import fit
-from airflow_spatial_skew.layout.files import Inventory
+from airflow_spatial_skew.layout.files import Inventory, layout_columns
 from airflow_spatial_skew.model.layout import BuildMappingRequest, DriftRequest, RewriteLayoutRequest
 from airflow_spatial_skew.model.mapping import CellMapping
 from airflow_spatial_skew.store.mappings import Mappings
@@ -47,7 +47,10 @@ def lay_out(bench, table, target_rows, grid=None, **options):
 
 
 def append_foreign(bench, table, rows):
-    bench.lake.table(table).append(rows)
+    """PyIceberg wants a value for every partition field."""
+    stored = bench.lake.table(table)
+    unplaced = pa.nulls(rows.num_rows, pa.int64())
+    stored.append(rows.append_column("layout_cell", unplaced) if layout_columns(stored) else rows)
 
 
 def files(bench, table):

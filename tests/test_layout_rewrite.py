@@ -163,7 +163,8 @@ def stage_swap(*arguments):
     if len(calls) == 2:
         os.killpg(os.getpid(), signal.SIGKILL)
 layout_rewrite.stage_swap = stage_swap
-sys.argv[1:] = "mapping rewrite {table} --first-layout --step-mb 0.001 --state-namespace {bench.lake.state_namespace}".split()
+sys.argv[1:] = "mapping rewrite {table} --first-layout --step-mb 0.001".split()
+sys.argv += ["--state-namespace", "{bench.lake.state_namespace}"]
 main()"""
     killed = subprocess.run([sys.executable, "-c", script], start_new_session=True, capture_output=True, env=os.environ)
 

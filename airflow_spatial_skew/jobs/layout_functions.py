@@ -67,4 +67,7 @@ def append_with_mapping(
         job = Job(Lake(catalog_of(spark, catalog), state_namespace), run_id or uuid4().hex)
         append = Append.checked(job, scan.name, source.label, schema, {}, vertex_counts)
         append.output.check()
-        return append.write(spark.sparkContext, Post(), source, df.rdd.getNumPartitions() * TASK_BYTES)
+        # Spark's estimate is enormous where it knows nothing.
+        estimate = int(str(df._jdf.queryExecution().optimizedPlan().stats().sizeInBytes()))
+        size = min(estimate, df.sparkSession._jconf.numShufflePartitions() * TASK_BYTES)
+        return append.write(spark.sparkContext, Post(), source, size)

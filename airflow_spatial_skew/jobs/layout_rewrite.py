@@ -33,8 +33,8 @@ REQUEST, RESULT = RewriteLayoutRequest, RewriteLayoutResult
 STEP, VERSION = "spatial-skew.rewrite-step", "spatial-skew.mapping-version"
 CONFLICTS_IN_A_ROW = 5
 OTHER_WRITERS = (
-    "Other writers must then name their columns in an INSERT, and overwrite by a filter: a dynamic partition "
-    "overwrite would leave the old rows in their cells, and so would a stream of upserts."
+    "Other writers must then name their columns in an INSERT (PyIceberg must supply a null layout_cell), and overwrite "
+    "by a filter: a dynamic partition overwrite, like an upsert, would leave the old rows in their cells."
 )
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,10 @@ log = logging.getLogger(__name__)
 
 class _Conflict(Exception):
     """Another writer changed what a step was planned on."""
+
+
+class _Superseded(BadInput):
+    """Another rewrite has taken the table over."""
 
 
 def prepare(request: RewriteLayoutRequest, job: Job) -> Prepared[RewriteLayoutResult]:
@@ -148,7 +152,7 @@ class _Rewrite:
         if table.metadata.table_uuid != self.uuid:
             raise BadInput(f"{self.name} was dropped and created anew during the rewrite. Build a mapping for it.")
         if (version := _version_in_use(table)) not in (self.expected_version, self.mapping.version):
-            raise BadInput(
+            raise _Superseded(
                 f"Another rewrite has switched {self.name} to mapping version {version}, so this one, under version "
                 f"{self.mapping.version}, has stopped. The table is whole."
             )
@@ -179,18 +183,19 @@ class _Rewrite:
 
         def stage(transaction: Transaction) -> None:
             table = table_of(transaction)
-            if any(snapshot.summary and snapshot.summary[STEP] == token for snapshot in table.snapshots()):
+            current = Inventory.of(Scan(self.name, table, table.current_snapshot()))
+            is_stamped = any(snapshot.summary and snapshot.summary[STEP] == token for snapshot in table.snapshots())
+            if is_stamped or any(token in live.location for live in current.files):
                 return
             now = self._adopt(transaction).metadata
             same_shape = now.schema() == layout.metadata.schema() and now.spec() == layout.metadata.spec()
-            current = Inventory.of(Scan(self.name, table, table.current_snapshot()))
             if not same_shape or not untouched(step, self.inventory, current):
                 raise _Conflict
             stage_swap(transaction, step, added, {STEP: token, VERSION: str(self.mapping.version)})
 
         try:
             commit(job.lake, self.name, stage)
-        except (_Conflict, BadInput):
+        except (_Conflict, _Superseded):
             # Only our own refusal proves that nothing was committed.
             discard(writer)
             raise

@@ -11,8 +11,8 @@ from airflow_spatial_skew.model.mapping import CellMapping
 
 def rows_by_partition(files: Sequence[LiveFile], mapping: CellMapping) -> dict[int, float]:
     """In a typical one of the user's own partitions, so that a table does not drift by gaining days."""
-    placed = [live for live in files if live.cell in mapping.by_id]
-    totals, slices = tally((live.cell, live.rows) for live in placed), typical_slices(placed)
+    placed = [live for live in files if live.claimed_cell in mapping.by_id]
+    totals, slices = tally((live.claimed_cell, live.rows) for live in placed), typical_slices(placed)
     return {partition.id: totals[partition.id] / slices for partition in mapping.partitions}
 
 

@@ -30,6 +30,8 @@ class LiveFile:
     """None for a foreign file: one that we did not write, or whose statistics are gone."""
     cell: int | None = None
     box: Box | None = None
+    claimed_cell: int | None = None
+    """The one cell that its rows name. Good for counting, and for no more: another writer may have moved them."""
 
     @property
     def ours(self) -> bool:
@@ -104,13 +106,14 @@ def bound(bounds: Mapping[int, bytes] | None, field_id: int, real: bool = False)
 
 def _described(live: LiveFile, layout: Layout) -> LiveFile:
     file, ids = live.file, layout.ids
+    version, cell = (bound(file.lower_bounds, ids[role]) for role in ("version", "cell"))
+    live = replace(live, claimed_cell=cell if cell == bound(file.upper_bounds, ids["cell"]) else None)
     if layout.marker not in live.location.rpartition("/")[2]:
         return live
-    version, cell = (bound(file.lower_bounds, ids[role]) for role in ("version", "cell"))
     ends = (file.lower_bounds, file.lower_bounds, file.upper_bounds, file.upper_bounds)
     west, south, east, north = (bound(end, ids[side], real=True) for end, side in zip(ends, BOX, strict=True))
     shapeless = (file.null_value_counts or {}).get(ids["xmin"]) == file.record_count
-    if cell is None or (None in (west, south, east, north) and not shapeless):
+    if version is None or cell is None or (None in (west, south, east, north) and not shapeless):
         return live
     return replace(live, version=version, cell=cell, box=None if shapeless else (west, south, east, north))
 

@@ -65,11 +65,13 @@ class Placer:
     @classmethod
     def of(cls, name: str, layout: Layout, mapping: CellMapping, writer: FileWriter, post: Post) -> "Placer":
         ids = {field.name: field.field_id for field in layout.metadata.schema().fields}
+        # Parquet has its own spelling for the names inside a struct.
+        as_stored = pa.schema(zip(writer.schema.names, writer.stored_schema.types, strict=True))
         shards = [max(part.rows // mapping.target_rows, 1) if part.pile else 1 for part in mapping.partitions]
         return cls(
             # The mapping decides how large a file is.
             writer=replace(writer, prefix=writer.prefix + layout.marker, target_bytes=1 << 62),
-            reader=SplitReader(writer.schema, ids, frozenset()),
+            reader=SplitReader(as_stored, ids, frozenset()),
             geometry=layout.geometry(name),
             names=layout.names,
             locator=Locator.of(mapping),
@@ -83,7 +85,7 @@ class Placer:
         return replace(self, shards=np.ones_like(self.shards))
 
     def write(self, context: SparkContext, source: Source, size: int) -> list[WrittenFile]:
-        """Write the source's rows, about `size` bytes, and check that the files give them back. Nothing is committed."""
+        """Write the source's rows, about `size` bytes, and check that the files give them back. It commits nothing."""
         wanted = {name.lower() for name in self._own_columns}
         columns = [name for name in source.schema.names if name.lower() in wanted]
         tasks = max(context.defaultParallelism, size // TASK_BYTES)
@@ -96,7 +98,7 @@ class Placer:
         if read != stored:
             raise SpatialSkewError(
                 f"The new files of {self.geometry.owner} do not give back the rows that were read ({stored.rows:,} "
-                f"rows for {read.rows:,}, or other values), so they were not committed. Check the storage, and run again."
+                f"rows for {read.rows:,}, or other values), so nothing was committed. Check the storage, and run again."
             )
         return [file for report in reports for file in report[0]]
 

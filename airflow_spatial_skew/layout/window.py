@@ -33,7 +33,9 @@ class Window:
         if window.is_empty or not window.is_valid:
             fault = "it is empty" if window.is_empty else shapely.is_valid_reason(window)
             raise BadInput(f"The window is not a usable shape: {fault}. Correct it.")
-        return cls((shapely.force_2d(window),))
+        flat = shapely.force_2d(window)
+        shapely.prepare(flat)
+        return cls((flat,))
 
     @property
     def boxes(self) -> Floats:

@@ -19,7 +19,8 @@ def _size(count: float) -> str:
 
 def _listing(partitions: Iterable[PartitionCells]) -> list[str]:
     return [
-        f"  {each.partition} (version {each.version}, {each.rows:,} rows{', a pile' * each.pile}): {' '.join(each.cells)}"
+        f"  {each.partition} (version {each.version}, {each.rows:,} rows{', a pile' * each.pile}): "
+        + " ".join(each.cells)
         for each in partitions
     ]
 
