@@ -2,7 +2,7 @@
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test lint install pin
+.PHONY: demo test lint install pin spark35
 
 demo: install
 	@$(BIN)/spatial-skew demo
@@ -17,6 +17,10 @@ lint: install
 	$(BIN)/lint-imports
 
 install: .venv/.installed
+
+# The tests also run joins on Spark 3.5 once this has fetched it.
+spark35: $(UV)
+	$(UV) pip install --quiet --no-deps --target .tools/spark35 'pyspark==3.5.*'
 
 pin: $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

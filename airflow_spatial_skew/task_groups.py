@@ -6,12 +6,14 @@ from typing import Any
 from airflow.sdk import Asset, TaskGroup
 
 from airflow_spatial_skew.model.balance import BalanceRule
-from airflow_spatial_skew.operators import AssertBalancedOperator, SpatialJoinOperator
+from airflow_spatial_skew.operators.balance import AssertBalancedOperator
+from airflow_spatial_skew.operators.base import catalog_uri
+from airflow_spatial_skew.operators.join import SpatialJoinOperator
 
 
 def table_asset(table: str, iceberg_conn_id: str | None = None) -> Asset:
     """The asset that a balanced join into this table updates. Schedule downstream DAGs on it."""
-    name = f"iceberg://{iceberg_conn_id or 'embedded'}/{table}"
+    name = f"{catalog_uri(iceberg_conn_id)}/{table}"
     return Asset(name=name, uri=name)
 
 

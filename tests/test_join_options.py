@@ -93,7 +93,7 @@ def test_the_record_tells_what_each_task_did(bench):
     rng = np.random.default_rng(0)
     points, zones = (
         shapely.points(rng.uniform(0, 9, (3000, 2))),
-        shapely.box(*np.tile(np.arange(9.0), (4, 1)) + [[0], [0], [2], [2]]),
+        [shapely.box(at, at, at + 2, at + 2) for at in range(9)],
     )
     left = bench.shapes(points)
     result = bench.join(left, bench.shapes(zones), strategy="partitioned", partitions=4)

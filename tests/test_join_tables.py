@@ -31,7 +31,7 @@ def test_every_type_passes_through_unchanged(bench, conf, strategy):
         "small": pa.array([1.5, float("inf")], pa.float32()),
         "flag": [True, None],
         "tags": [["a", None], None],
-        "place": [{"name": "é", "codes": [1]}, None],
+        "place": [{"name": "é", "codes": [1], "near by": [{"a.b": 2}]}, None],
         "extra": pa.array([[("k", 1)], []], pa.map_(pa.string(), pa.int32())),
     }
     if not conf:  # Spark has no such types.

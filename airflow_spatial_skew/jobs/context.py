@@ -101,6 +101,9 @@ class Job:
 
         spark = SparkSession(self.context).newSession()
         catalog = settings.catalog_settings(self.lake.spec) if "iceberg" in self.jars else {}
+        for key in filter(re.compile(SECRET_KEYS).search, catalog):
+            # An event log redacts a job's properties only if the application's own settings have their keys.
+            self.context._jsc.sc().conf().set(key, "(set on the session)")
         session = {key: value for key, value in self.conf.items() if spark.conf.isModifiable(key)}
         for key, value in (settings.SESSION | catalog | session).items():
             spark.conf.set(key, value)

@@ -94,6 +94,11 @@ def open_lake(conn_id: str | None, state_namespace: str | None) -> "Lake":
     return Lake(spec, state_namespace)
 
 
+def catalog_uri(conn_id: str | None) -> str:
+    """How assets and lineage name a catalog."""
+    return f"iceberg://{conn_id or 'embedded'}"
+
+
 def run_identity(context: Context) -> tuple[str, str]:
     """The run id, which every retry repeats, and the origin, which even a cleared task repeats."""
     task = context["ti"]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from airflow.sdk import Context
+from airflow.sdk import BaseOperatorLink, Context
 
 from airflow_spatial_skew.model.base import Result
 from airflow_spatial_skew.model.join import JoinRequest
@@ -13,19 +13,42 @@ from airflow_spatial_skew.operators.submit import SparkJobOperator
 from airflow_spatial_skew.report.text import describe_join, describe_split
 
 
+class HistoryServerLink(BaseOperatorLink):
+    name = "Spark History Server"
+    xcom_key = "spatial_skew_history_server"
+
+    def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        if not (operator.history_server_url and operator.result):
+            return ""
+        return f"{operator.history_server_url.rstrip('/')}/history/{operator.result.cluster.application_id}"
+
+
 class SpatialJoinOperator(SparkJobOperator):
-    """Joins two Iceberg tables into a third, in one commit, and records the run."""
+    """Joins two Iceberg tables into a third, in one commit, and records the run.
+
+    With `history_server_url`, the task links to its application there.
+    """
 
     request_type = JoinRequest
-    operator_extra_links = (ReportLink(),)
+    operator_extra_links = (ReportLink(), HistoryServerLink())
+    result: Any = None
+
+    def __init__(self, *, history_server_url: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.history_server_url = history_server_url
 
     def run_job(self, context: Context) -> Result:
-        result = super().run_job(context)
+        self.result = result = super().run_job(context)
         emit_gauge("balance_ratio", result.balance_ratio, result.subject)
         return result
 
     def describe(self, result: Any) -> str:
         return describe_join(result)
+
+    def get_openlineage_facets_on_start(self) -> Any:
+        from airflow_spatial_skew.operators.lineage import of_join
+
+        return of_join(self.iceberg_conn_id, self.options, self.result)
 
 
 class SplitGeometriesOperator(SparkJobOperator):

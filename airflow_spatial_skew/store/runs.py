@@ -51,8 +51,12 @@ class Runs:
         )
 
     def find(self, run_id: str, result_type: type[R], **equal: Any) -> R | None:
-        rows = [row for row in self.table.read(["result"], run_id=run_id, **equal) if row["result"]]
-        return result_type.model_validate_json(rows[0]["result"]) if rows else None
+        # Files are ordered by time and not by id, so finding the time first spares reading every bulky result.
+        for found in self.table.read(["status"], run_id=run_id, **equal):
+            if found["status"] not in _ERRORS:
+                rows = self.table.read(["result"], run_id=run_id, recorded_at=found["recorded_at"].isoformat())
+                return result_type.model_validate_json(rows[0]["result"])
+        return None
 
     def errors(self, run_id: str) -> list[SpatialSkewError]:
         """Why each failed attempt of the run failed, oldest first."""

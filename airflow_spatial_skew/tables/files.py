@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from pyarrow.fs import FileSystem, LocalFileSystem
 
 from airflow_spatial_skew.model.errors import BadInput
-from airflow_spatial_skew.tables.arrow import conform, gather
+from airflow_spatial_skew.tables.arrow import conform, gather, whole
 
 ROW_GROUP_BYTES = 32 << 20
 MAX_OPEN_FILES = 64
@@ -80,7 +80,12 @@ class FileWriter:
         return table
 
     def _stored(self, table: pa.Table) -> pa.Table:
-        table = conform(table, _keeping_dictionaries(self.stored_schema, table))
+        # A cast would match nested fields by name, and so lose those that Parquet needs renamed.
+        columns = [
+            whole(column).view(kind) if pa.types.is_nested(kind) else column
+            for column, kind in zip(table.columns, self.stored_schema.types, strict=True)
+        ]
+        table = conform(pa.table(columns, table.column_names), _keeping_dictionaries(self.stored_schema, table))
         # Parquet keeps a dictionary only while it stays the same within a row group.
         has_dictionary = any(pa.types.is_dictionary(kind) for kind in table.schema.types)
         return table.unify_dictionaries().combine_chunks() if has_dictionary else table

@@ -238,12 +238,14 @@ class StagedOutput:
                 for file in [*added, *survivors]:
                     change.append_data_file(file)
 
-        try:
-            table = commit(output.lake, output.name, stage, NewTable(output.schema, output.properties))
-        except SpatialSkewError:
-            # Only our own refusal proves that nothing was committed.
-            self.abandon()
-            raise
+        def stage_or_abandon(transaction: Transaction) -> None:
+            try:
+                stage(transaction)
+            except SpatialSkewError:  # Only our own refusal proves that nothing was committed.
+                self.abandon()
+                raise
+
+        table = commit(output.lake, output.name, stage_or_abandon, NewTable(output.schema, output.properties))
         snapshot = output.committed(table)
         assert snapshot is not None
         return snapshot

@@ -129,7 +129,10 @@ def label_column(schema: pa.Schema) -> str | None:
 
 
 def _open(split: Split) -> pq.ParquetFile:
-    return pq.ParquetFile(split.path, filesystem=split.filesystem, buffer_size=1 << 20, pre_buffer=False)
+    try:
+        return pq.ParquetFile(split.path, filesystem=split.filesystem, buffer_size=1 << 20, pre_buffer=False)
+    except FileNotFoundError:
+        raise SpatialSkewError(f"{split.path} is gone: its snapshot has probably expired. Run again.") from None
 
 
 def _row_groups(file: pq.ParquetFile, split: Split) -> list[int]:

@@ -1,0 +1,209 @@
+"""The production topology as local processes: PostgreSQL, an S3 store, and a Spark master with two workers."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import psycopg
+import pytest
+from airflow_server import free_port
+from pyarrow.fs import S3FileSystem
+from support import ROOT
+
+from airflow_spatial_skew.cluster.settings import spark_home
+from airflow_spatial_skew.store.catalog import CatalogSpec
+
+DATABASE_SECRET, STORE_SECRET = "planted-database-marker", "planted-storage-marker"
+
+
+def program(name, *folders):
+    found = shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
+    return found or pytest.skip(f"{name} is not installed; .ci/run installs it")
+
+
+def wait(ready, what, seconds=180):
+    deadline = time.monotonic() + seconds
+    while True:
+        with suppress(OSError, httpx.HTTPError, psycopg.OperationalError):
+            if value := ready():
+                return value
+        assert time.monotonic() < deadline, f"Gave up waiting for {what}."
+        time.sleep(0.1)
+
+
+def kill_tree(pid):
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in [*root.children(recursive=True), root][::-1]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+class Server:
+    def __init__(self, log, line, ready, **options):
+        self.log, self.line, self.ready, self.options = log, list(map(str, line)), ready, options
+
+    def start(self):
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(self.line, stdout=log, stderr=log, **self.options)
+
+    def stop(self):
+        kill_tree(self.process.pid)
+        self.process.wait()
+
+    @contextmanager
+    def gone(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
+            wait(self.ready, self.log)
+
+
+class Stack:
+    def __init__(self, folder):
+        self.folder, self.events = folder, folder / "events"
+        self.events.mkdir()
+        self.database, self.store, self.spark = self._postgres(), self._seaweed(), self._standalone()
+        self.storage = {
+            "s3.endpoint": self.endpoint,
+            "s3.region": "us-east-1",
+            "s3.access-key-id": "tests",
+            "s3.secret-access-key": STORE_SECRET,
+        }
+        uri = self.database_url.replace("postgresql:", "postgresql+psycopg:")
+        self.catalog = CatalogSpec(
+            name="lake", properties={"type": "sql", "uri": uri, "warehouse": "s3://lake/warehouse"} | self.storage
+        )
+        self.conf = {
+            "spark.pyspark.python": sys.executable,
+            "spark.executor.memory": "600m",
+            "spark.cores.max": "2",
+            "spark.driver.host": "127.0.0.1",
+            "spark.driver.bindAddress": "127.0.0.1",
+            "spark.ui.enabled": "false",
+            "spark.eventLog.enabled": "true",
+            "spark.eventLog.compress": "false",
+            "spark.eventLog.dir": self.events.as_uri(),
+            "spark.driver.defaultJavaOptions": "-XX:TieredStopAtLevel=1",
+            "spark.executor.defaultJavaOptions": "-XX:TieredStopAtLevel=1",
+        }
+
+    def _postgres(self):
+        binaries = Path(program("initdb", *Path("/usr/lib/postgresql").glob("*/bin"))).parent
+        data, port, password = self.folder / "postgres", free_port(), self.folder / "password"
+        data.mkdir()
+        password.write_text(DATABASE_SECRET)
+        user = {"user": "postgres", "cwd": "/"} if os.geteuid() == 0 else {}  # PostgreSQL refuses to run as root.
+        if user:
+            shutil.chown(data, "postgres")
+        line = [binaries / "initdb", "-D", data, "-U", "tests", "-A", "scram-sha-256", f"--pwfile={password}", "-N"]
+        subprocess.run(line, check=True, capture_output=True, **user)
+        self.database_url = f"postgresql://tests:{DATABASE_SECRET}@127.0.0.1:{port}/postgres"
+        line = [binaries / "postgres", "-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+        return Server(
+            self.folder / "postgres.log", line, lambda: not psycopg.connect(self.database_url).close(), **user
+        )
+
+    def _seaweed(self):
+        data, keys = self.folder / "seaweed", self.folder / "s3.json"
+        data.mkdir()
+        login = {"accessKey": "tests", "secretKey": STORE_SECRET}
+        keys.write_text(
+            json.dumps(
+                {
+                    "identities": [
+                        {"name": "tests", "credentials": [login], "actions": ["Admin", "Read", "Write", "List"]}
+                    ]
+                }
+            )
+        )
+        ports = {
+            f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+        }
+        self.ports = ports | {"s3.port.iceberg": free_port()}
+        self.endpoint, self.weed = f"http://127.0.0.1:{ports['s3.port']}", program("weed", ROOT / ".tools/servers/bin")
+        line = [self.weed, "server", f"-dir={data}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3", f"-s3.config={keys}"]
+        line += ["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=40", "-master.raftHashicorp"]
+        self.files = S3FileSystem(
+            access_key="tests",
+            secret_key=STORE_SECRET,
+            endpoint_override=self.endpoint,
+            region="us-east-1",
+            allow_bucket_creation=True,
+        )
+
+        def ready():
+            httpx.get(self.endpoint, trust_env=False)
+            self.files.create_dir("lake")
+            with self.files.open_output_stream("lake/ready") as file:
+                return file.write(b"yes")
+
+        return Server(
+            self.folder / "seaweed.log",
+            [*line, *(f"-{name}={port}" for name, port in self.ports.items())],
+            ready,
+            cwd=data,
+        )
+
+    def _standalone(self):
+        port, ui = free_port(), free_port()
+        self.master, self.master_ui = f"spark://127.0.0.1:{port}", f"http://127.0.0.1:{ui}"
+        options = "-XX:TieredStopAtLevel=1 -Dspark.master.rest.enabled=false"
+        env = os.environ | {
+            "SPARK_LOCAL_IP": "127.0.0.1",
+            "SPARK_DAEMON_MEMORY": "256m",
+            "SPARK_DAEMON_JAVA_OPTS": options,
+        }
+        env |= {"SPARK_HOME": str(spark_home()), "SPARK_SCALA_VERSION": "2.13"}
+
+        def daemon(name, kind, *arguments):
+            line = [
+                spark_home() / "bin/spark-class",
+                f"org.apache.spark.deploy.{kind}",
+                "--host",
+                "127.0.0.1",
+                *arguments,
+            ]
+            local = {"SPARK_LOCAL_DIRS": str(self.folder / f"{name}-scratch")}
+            return Server(
+                self.folder / f"{name}.log", line, lambda: self.status()["aliveworkers"] == 2, env=env | local
+            )
+
+        worker = ["--cores", 1, "--memory", "2g", "--webui-port", 0, self.master]
+        return [
+            daemon("master", "master.Master", "--port", port, "--webui-port", ui),
+            *(daemon(name, "worker.Worker", "--work-dir", self.folder / name, *worker) for name in ("one", "two")),
+        ]
+
+    def status(self):
+        return httpx.get(f"{self.master_ui}/json/", trust_env=False).json()
+
+    def executors(self):
+        return [child.pid for worker in self.spark[1:] for child in psutil.Process(worker.process.pid).children()]
+
+    @property
+    def servers(self):
+        return [self.database, self.store, *self.spark]
+
+
+@contextmanager
+def running_stack():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as cleanup:
+        Path(folder).chmod(0o755)
+        stack = Stack(Path(folder))
+        for server in stack.servers:
+            server.start()
+            cleanup.callback(server.stop)
+        for server in stack.servers:
+            wait(server.ready, server.log)
+        yield stack

@@ -1,0 +1,29 @@
+"""Part of the join's tests again, on Spark 3.5."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+FOLDER = ROOT / ".tools/spark35"
+CHOSEN = [
+    *(f"test_join_properties.py::test_any_join_gives_the_nested_loops_rows[{seed}]" for seed in (3, 7, 14, 21, 28, 35)),
+    "test_join_tables.py::test_every_type_passes_through_unchanged[partitioned-spark]",
+    "test_join_options.py::test_the_function_gives_the_same_rows_when_tasks_fail_and_are_retried[partitioned]",
+    "test_join_options.py::test_sedona_keeps_its_own_join_under_an_equality_condition",
+    "test_output.py::test_overwrite_replaces_only_its_partitions[day-spark]",
+]
+
+
+@pytest.mark.skipif(not FOLDER.exists(), reason="Spark 3.5 is not installed; run `make spark35`")
+def test_joins_on_spark_3_5():
+    env = os.environ | {"SPARK_HOME": str(FOLDER / "pyspark"), "PYTHONPATH": str(FOLDER)}
+    version = subprocess.run(
+        [sys.executable, "-c", "import pyspark; print(pyspark.__version__)"], env=env, capture_output=True
+    )
+    assert version.stdout.startswith(b"3.5.")
+    line = [sys.executable, "-m", "pytest", "--tb=short", "--show-capture=no", *(f"tests/{test}" for test in CHOSEN)]
+    done = subprocess.run(line, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:]
