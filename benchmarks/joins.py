@@ -146,14 +146,16 @@ def main():
             for task in each["tasks"]
         ]
         print(
-            f"{name} {' '.join(more)}: {found[0]:,} rows, {run['plan']['strategy']}, {seconds:.1f} s; {stage_figures(tasks)}",
+            f"{name} {' '.join(more)}: {found[0]:,} rows, {run['plan']['strategy']}, {seconds:.1f} s;",
+            stage_figures(tasks),
             flush=True,
         )
         for baseline in [] if args.only else CASES[name].baselines[: args.baselines]:
             theirs = run_theirs(inputs, CASES[name], baseline, events)
             same = "equal rows" if fingerprint(inputs, "bench.theirs") == found else "THE ROWS DIFFER"
             print(
-                f"  {baseline}: {theirs:.1f} s, {theirs / seconds:.1f}x ours, {same}; {stage_figures(their_tasks(events))}",
+                f"  {baseline}: {theirs:.1f} s, {theirs / seconds:.1f}x ours, {same};",
+                stage_figures(their_tasks(events)),
                 flush=True,
             )
 

@@ -44,6 +44,7 @@ if __name__ == "__main__":
     print(f"{len(decision.record.tiles):,} tiles for {decision.plan.tasks:,} tasks in {seconds:.1f} s")
     print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MB, with the making of the samples")
     print(
-        f"the plan is {len(pickle.dumps(decision.plan)) / 1e6:.1f} MB; dearest task {decision.record.estimated_ratio:.2f}x the mean"
+        f"the plan is {len(pickle.dumps(decision.plan)) / 1e6:.1f} MB;",
+        f"dearest task {decision.record.estimated_ratio:.2f}x the mean",
     )
     print(f"about {blocks:,.0f} shuffle blocks of {volume / blocks / 1e3:.0f} kB")

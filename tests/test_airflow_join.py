@@ -46,6 +46,19 @@ print(json.dumps([name for name in ("pyspark", "pyarrow", "pyiceberg", "numba", 
     assert json.loads(printed.splitlines()[-1]) == []
 
 
+def test_a_worker_without_spark_can_prepare_every_job():
+    code = """
+import importlib, sys
+sys.modules.update(dict.fromkeys(["pyspark", "numba", "geoarrow"]))
+import airflow_spatial_skew.jobs.submitted, airflow_spatial_skew.operators as operators
+for name in ("SpatialJoin", "SplitGeometries", "TuneJoin",
+             "ProfileSkew", "BuildMapping", "RewriteLayout", "AppendWithMapping"):
+    kind = getattr(operators, name + "Operator").request_type.kind
+    importlib.import_module("airflow_spatial_skew.jobs." + kind).prepare"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
 def test_a_templated_join_commits_passes_and_updates_its_asset(tables):
     from pendulum import datetime
 

@@ -144,7 +144,8 @@ def test_under_a_scheduler_a_task_is_killed_then_cleared_and_no_secret_leaks(rem
     options |= {"iceberg_conn_id": "lake", "spark_conn_id": "cluster", "spark_conf": stack.conf, "on_breach": "warn"}
     marker.write_text(
         "from airflow.sdk import DAG\nfrom airflow_spatial_skew.task_groups import BalancedJoinTaskGroup\n"
-        f"with DAG('remote') as dag:\n    BalancedJoinTaskGroup('g', history_server_url='http://127.0.0.1:18080', **{options!r})\n"
+        "with DAG('remote') as dag:\n"
+        f"    BalancedJoinTaskGroup('g', history_server_url='http://127.0.0.1:18080', **{options!r})\n"
     )
     lineage = tmp_path / "lineage.json"
     env = {

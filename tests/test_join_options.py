@@ -36,7 +36,8 @@ def test_aggregates_equal_sparks_over_the_nested_loops_rows(bench, strategy, how
     result = bench.join(left, right, how=how, strategy=strategy, partitions=5, group_by="zone", aggregates=TOTALS)
 
     expected = bench.spark.sql(f"""
-        SELECT zone, count(*), count(x), sum(n), sum(money), min(x), max(x), round(mean(n), 3), max(text) FROM embedded.{pairs} p
+        SELECT zone, count(*), count(x), sum(n), sum(money), min(x), max(x), round(mean(n), 3), max(text)
+        FROM embedded.{pairs} p
         LEFT JOIN embedded.{left} a ON a.id = p.l LEFT JOIN embedded.{right} b ON b.id = p.r GROUP BY zone""")
     found = bench.spark.table(f"embedded.{result.subject}")
     assert found.columns == ["zone", "count", "known", "sum_n", "sum_money", "min_x", "max_x", "mean_n", "max_text"]

@@ -11,7 +11,11 @@ import pytest
 import shapely
 from support import THROUGH_SPARK, nested_loop, shapes_table
 
+from airflow_spatial_skew.cluster.session import plain_errors
 from airflow_spatial_skew.jobs.context import Job
+from airflow_spatial_skew.jobs.runner import prepare
+from airflow_spatial_skew.model.errors import SpatialSkewError
+from airflow_spatial_skew.model.join import JoinRequest
 from airflow_spatial_skew.tables.scan import Scan
 
 BOTH_WAYS = pytest.mark.parametrize("conf", [{}, THROUGH_SPARK], ids=["direct", "spark"])
@@ -74,7 +78,8 @@ def test_renamed_promoted_added_and_readded_columns_in_a_partitioned_table(bench
         f"CREATE TABLE {table} (id int, a string, b string, gone int, geom binary, day date) PARTITIONED BY (day)"
     )
     bench.sql(
-        f"INSERT INTO {table} VALUES (1, 'was a', 'was b', 5, {POINT}, date'2026-03-01'), (2, 'x', 'y', 5, {POINT}, null)"
+        f"INSERT INTO {table} VALUES (1, 'was a', 'was b', 5, {POINT}, date'2026-03-01'), "
+        f"(2, 'x', 'y', 5, {POINT}, null)"
     )
     for change in (
         "RENAME COLUMN a TO c",
@@ -108,7 +113,8 @@ def test_renamed_promoted_added_and_readded_columns_in_a_partitioned_table(bench
 def test_spark_reads_what_tasks_cannot(bench, properties, change, reason):
     table = f"embedded.{bench.name('t')}"
     bench.sql(
-        f"CREATE TABLE {table} TBLPROPERTIES ({properties}) AS SELECT id, named_struct('n', id) s, {POINT} geom FROM range(0, 4, 1, 1)"
+        f"CREATE TABLE {table} TBLPROPERTIES ({properties}) "
+        f"AS SELECT id, named_struct('n', id) s, {POINT} geom FROM range(0, 4, 1, 1)"
     )
     bench.sql(change.format(table))
     result = bench.join(bench.name("t"), bench.shapes([SQUARE]), columns="id,s")
@@ -118,11 +124,17 @@ def test_spark_reads_what_tasks_cannot(bench, properties, change, reason):
     )
 
 
+def test_an_input_that_expires_mid_run_fails_clearly(bench):
+    left = bench.put(shapes_table(["POINT (1 1)"]), "t")
+    prepared = prepare(JoinRequest.build(left=left, right=left, output=bench.name("out")), Job(bench.lake))
+    next(bench.folder("t").rglob("*.parquet")).unlink()
+    with pytest.raises(SpatialSkewError, match="probably expired"), plain_errors():
+        prepared.run()
+    assert bench.lake.find(bench.name("out")) is None
+
+
 @BOTH_WAYS
 def test_inputs_are_pinned_when_the_job_is_prepared(bench, conf):
-    from airflow_spatial_skew.jobs.runner import prepare
-    from airflow_spatial_skew.model.join import JoinRequest
-
     left = bench.shapes(["POINT (1 1)"] * 2)
     pinned = prepare(JoinRequest.build(left=left, right=left, output=bench.name("out")), Job(bench.lake)).request
     bench.lake.table(left).overwrite(shapes_table(["POINT (1 1)"] * 7))

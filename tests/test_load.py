@@ -98,7 +98,8 @@ def test_loaded_cities_join_to_europe_through_a_dag(tables):
         from airflow_spatial_skew.task_groups import BalancedJoinTaskGroup
 
         with DAG("cities") as dag:
-            BalancedJoinTaskGroup("j", left="{tables.name("cities")}", right="{tables.name("europe")}", output="{tables.name("out")}")
+            BalancedJoinTaskGroup("j", left="{tables.name("cities")}", right="{tables.name("europe")}",
+                                  output="{tables.name("out")}")
     """)
     assert dag.test().state == "success"
     assert tables.lake.table(tables.name("out")).scan(selected_fields=("a3",)).to_arrow().num_rows == 73_145

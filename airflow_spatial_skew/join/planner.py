@@ -11,6 +11,7 @@ from airflow_spatial_skew.geometry.compiled import Floats, Ints
 from airflow_spatial_skew.join.cost import Estimate
 from airflow_spatial_skew.join.laid_out import FileCells
 from airflow_spatial_skew.join.plan import KeyGroups, Plan
+from airflow_spatial_skew.join.route import GIANT_VERTICES
 from airflow_spatial_skew.join.sample import Sample
 from airflow_spatial_skew.join.spec import JoinSpec
 from airflow_spatial_skew.join.tiles import Tiles, by_cost, equal_grid
@@ -129,7 +130,9 @@ def _by_layout(cells: FileCells, estimate: Estimate, record: PlanRecord) -> Deci
     shares = loads.costs / max(loads.costs.sum(), 1) * record.tasks
     sizes = np.bincount(own, laid.weights * laid.sizes, len(cells))
     buckets = np.ceil(np.maximum(np.maximum(2 * shares, sizes / TASK_BYTES), 1)).astype(int)
-    moved = (other.weights * other.sizes)[reached[0]] @ np.append(buckets, 1)[reached[1]]
+    moved = (other.weights * other.sizes * (other.vertices < GIANT_VERTICES))[reached[0]] @ np.append(buckets, 1)[
+        reached[1]
+    ]
     if moved > laid.total_bytes + other.total_bytes:
         return None
     plan = Plan.pack(cells, loads.costs, buckets, np.full(len(cells), cells.side), record.tasks)

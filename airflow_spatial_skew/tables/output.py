@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 RUN_ID, ORIGIN = "spatial-skew.run-id", "spatial-skew.origin"
 CREATED_BY = "spatial-skew.created-by"
+_EQUALITY_DELETES = "total-equality-deletes"
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,11 @@ class Output:
         return next((known for known in snapshots if known.summary and known.summary[RUN_ID] == self.run_id), None)
 
     def why_spark_must_write(self) -> str | None:
-        return why_spark_must_write(self.existing if self.existing is not None else table_of(self._begin()))
+        table = self.existing if self.existing is not None else table_of(self._begin())
+        snapshot = table.current_snapshot()
+        if self.mode != "append" and snapshot and snapshot.summary and int(snapshot.summary[_EQUALITY_DELETES] or 0):
+            return "it has equality deletes"
+        return why_spark_must_write(table)
 
     def stage(self) -> "StagedOutput":
         transaction = self._begin()
