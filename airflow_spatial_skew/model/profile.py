@@ -96,7 +96,8 @@ class KeyWeight(Model):
         if not self.rows:
             return "no longer among the heavy keys"
         near = " near ({:g}, {:g})".format(*self.place) if self.place else ""
-        return f"{self.share:.1%} of the rows{near}, {self.load:.1f}x the typical load"
+        share = f"{self.share:.1%}" if self.share >= 0.001 else "under 0.1%"
+        return f"{share} of the rows{near}, {self.load:.1f}x the typical load"
 
     @property
     def sentence(self) -> str:
