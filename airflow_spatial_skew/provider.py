@@ -11,8 +11,9 @@ def get_provider_info() -> dict[str, Any]:
         "name": "Spatial Skew",
         "description": "Balanced, exact spatial joins on Spark, Sedona and Iceberg.",
         "versions": [__version__],
-        "plugins": [
-            {"name": "spatial_skew", "plugin-class": "airflow_spatial_skew.plugin.registration.SpatialSkewPlugin"}
+        # The plugin has an entry point instead: one listed here loads only where lazy loading is off.
+        "extra-links": [
+            "airflow_spatial_skew.operators.links.ReportLink",
+            "airflow_spatial_skew.operators.join.HistoryServerLink",
         ],
-        "extra-links": ["airflow_spatial_skew.operators.links.ReportLink"],
     }

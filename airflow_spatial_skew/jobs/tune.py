@@ -42,8 +42,9 @@ log = logging.getLogger(__name__)
 
 
 def prepare(request: TuneRequest, job: Job) -> Prepared[TuneResult]:
-    join, _, scans = join_job.pin(request.join, job)
-    request = request.model_copy(update=join.model_dump(include={"left_snapshot", "right_snapshot"}))
+    join, _spec, scans = join_job.pin(request.join, job)
+    join, _ = join_job.settle_strategy(join, job)
+    request = request.model_copy(update=join.model_dump(include={"left_snapshot", "right_snapshot", "strategy"}))
     jars: frozenset[Jar] = frozenset(["iceberg"] if any(map(job.why_spark_must_read, scans)) else [])
 
     def run() -> TuneResult:
