@@ -54,12 +54,12 @@ def square(side, x="x", y="y"):
     return f"ST_PolygonFromEnvelope({x}, {y}, {x} + {side}, {y} + {side})"
 
 
-def sedona_join(left, right, partitions=16, **settings):
+def sedona_join(left, right, partitions=16, total="count(*)", **settings):
     for key, value in {"numpartition": partitions, "autoBroadcastJoinThreshold": -1, **settings}.items():
         left.sparkSession.conf.set(f"sedona.join.{key}", str(value))
     left.createOrReplaceTempView("l")
     right.createOrReplaceTempView("r")
-    left.sparkSession.sql("SELECT count(*) FROM l JOIN r ON ST_Intersects(l.shape, r.shape)").collect()
+    left.sparkSession.sql(f"SELECT {total} FROM l JOIN r ON ST_Intersects(l.shape, r.shape)").collect()
 
 
 def key_join(spark, left_rows, left_key, right_rows, right_key, total="sum(hash(l.id, r.id))"):
@@ -78,8 +78,8 @@ TOWN = f"IF(id % 20 = 0, {POINT}, ST_Point(30 + x / 20, 30 + y / 20))"
 
 @job(serializer=JAVA)
 def java_serialisation(spark):
-    discs = shapes(spark, 3_000, f"ST_Buffer({POINT}, 0.5, false, 'quad_segs=120')")
-    sedona_join(shapes(spark, 2_000, POINT), discs, partitions=4)
+    points = shapes(spark, 3_000, POINT).selectExpr("shape", "repeat(md5(string(id)), 450) AS note")
+    sedona_join(points, shapes(spark, 200, square(2)), partitions=4, total="max(l.note)")
 
 
 @job(codec="lz4")

@@ -22,6 +22,9 @@ from airflow_spatial_skew.model.comparison import CompareRequest
 from airflow_spatial_skew.model.errors import BadInput, SpatialSkewError
 from airflow_spatial_skew.store.catalog import CatalogSpec, Lake
 
+# The first test waits for all the jobs.
+pytestmark = pytest.mark.timeout(1500)
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -85,9 +88,9 @@ def test_the_joins_stage_is_found_in_every_codec_with_all_its_rows(logs):
 
 
 @pytest.mark.parametrize("job", ["town_on_a_grid", "town_on_the_other_side", "pile", "never_ends"])
-def test_half_a_compressed_log_gives_its_first_stages_and_no_pass(logs, tmp_path, job):
+def test_a_compressed_log_cut_short_gives_its_first_stages_and_no_pass(logs, tmp_path, job):
     whole = logs[job].read_bytes()
-    (tmp_path / "cut").write_bytes(whole[: len(whole) * 6 // 10])
+    (tmp_path / "cut").write_bytes(whole[: int(0.85 * len(whole))])
     verdict = check(tmp_path / "cut")
     assert verdict.stages
     assert not verdict.balanced

@@ -384,6 +384,14 @@ def test_the_commands_exit_with_the_verdict_and_print_no_secret_or_control_chara
     assert "nothing moved" in run("compare", "skewed", "skewed").stdout
 
 
+def test_an_application_is_not_reported_to_lineage_as_a_table(tmp_path):
+    from airflow_spatial_skew.operators import AssertBalancedOperator
+
+    assertion = AssertBalancedOperator(task_id="balanced", event_log=Log().join().end().save(tmp_path / "log"))
+    assert assertion.execute({})["balanced"]
+    assert assertion.get_openlineage_facets_on_complete(None).inputs == []
+
+
 def test_a_log_of_a_gigabyte_fits_in_300_mb():
     done = subprocess.run([sys.executable, ROOT / "benchmarks/large_log.py", "1000"], capture_output=True, check=True)
     figures = json.loads(done.stdout)

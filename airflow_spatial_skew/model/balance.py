@@ -88,6 +88,7 @@ class Verdict(Model):
     stages: list[StageBalance]
     subject: str = ""
     """A join's output table, or an application's name."""
+    from_log: bool = False
     warnings: list[str] = []
 
     @property

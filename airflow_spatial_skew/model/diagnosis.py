@@ -69,7 +69,7 @@ def judge_log(run: RunRecord, balances: Sequence[StageBalance], rule: BalanceRul
         found = _Stage(stage, balance, run.cluster.cores, rule).imbalance()
         return "\n".join(filter(None, [f"{found.evidence} This is {found.title}.", found.doubt, found.remedy]))
 
-    verdict = judge(run.stages, balances, rule, explain)
+    verdict = judge(run.stages, balances, rule, explain).model_copy(update={"from_log": True})
     if verdict.balanced and run.has_more and is_whole:
         message = "The log is incomplete, so it cannot pass. Check again when the job has ended, or name a stage."
         return verdict.model_copy(update={"balanced": False, "message": f"{message}\nSo far: {verdict.message}"})

@@ -5,7 +5,7 @@ from typing import Any
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_spatial_skew.model.balance import CheckRequest, DiagnoseRequest
+from airflow_spatial_skew.model.balance import CheckRequest, DiagnoseRequest, Verdict
 from airflow_spatial_skew.operators.base import TakesRequest, no_retry_on_bad_input
 from airflow_spatial_skew.operators.links import ReportLink
 from airflow_spatial_skew.operators.metrics import emit_gauge
@@ -20,12 +20,13 @@ class AssertBalancedOperator(TakesRequest, BaseOperator):
 
     request_type = CheckRequest
     operator_extra_links = (ReportLink(),)
+    verdict: Verdict | None = None
 
     def execute(self, context: Context) -> Any:
         from airflow_spatial_skew.jobs.diagnose import check
 
         with no_retry_on_bad_input():
-            verdict = check(self.build_request(), self.open_lake)
+            verdict = self.verdict = check(self.build_request(), self.open_lake)
         emit_gauge("balance_ratio", verdict.ratio, verdict.subject)
         summary, text = verdict.model_dump(mode="json", exclude={"stages"}), describe_verdict(verdict)
         if verdict.fails:
@@ -33,6 +34,12 @@ class AssertBalancedOperator(TakesRequest, BaseOperator):
             raise AirflowFailException(text)
         (self.log.info if verdict.balanced else self.log.warning)("%s", text)
         return summary
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        from airflow_spatial_skew.operators.lineage import of_verdict
+
+        # A log is about an application, which is no dataset.
+        return of_verdict(self.iceberg_conn_id, None if self.verdict and self.verdict.from_log else self.verdict)
 
 
 class DiagnoseOperator(TakesRequest, BaseOperator):
