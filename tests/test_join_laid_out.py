@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import shapely
-from support import nested_loop, shapes_table
+from support import nested_loop
 
 from airflow_spatial_skew.model.layout import BuildMappingRequest, RewriteLayoutRequest
 
@@ -30,7 +30,7 @@ def test_a_laid_out_side_is_not_shuffled_until_another_writer_adds_rows(bench):
     near = {"predicate": "dwithin", "distance": 0.5, "distance_unit": "crs"}
     assert bench.pairs(other, laid, how="left", **near, **options) == nested_loop(zones, points, "dwithin", "left", 0.5)
 
-    bench.lake.table(laid).append(shapes_table([zones[0].centroid]))
+    bench.sql(f"INSERT INTO embedded.{laid} (id, geom) VALUES (-1, X'{zones[0].centroid.wkb_hex}')")
     foreign = bench.join(laid, other, columns="id", **options)
     assert "laid out" not in foreign.plan.reason
     assert foreign.rows == nested_loop([*points, zones[0].centroid], zones).total()

@@ -28,7 +28,8 @@ def _from_coordinates(x: pa.Array, y: pa.Array) -> pa.Array:
         # Through text, a decimal becomes the double nearest to it. Arrow's direct cast can miss by one bit.
         values = values.cast(pa.string()) if pa.types.is_decimal(values.type) else values
         points[axis] = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    return pa.Array.from_buffers(pa.binary(_POINT.itemsize), len(x), [None, pa.py_buffer(points)]).cast(pa.binary())
+    known = pc.and_(x.is_valid(), y.is_valid()).buffers()[1] if x.null_count or y.null_count else None
+    return pa.Array.from_buffers(pa.binary(_POINT.itemsize), len(x), [known, pa.py_buffer(points)]).cast(pa.binary())
 
 
 def _from_text(text: pa.Array) -> pa.Array:

@@ -72,7 +72,7 @@ def _geometry(request: LoadRequest, file: UserFile, schema: pa.Schema) -> Geomet
     for pair in coordinate_pairs(schema.names):
         text = " and ".join(name for name in pair if is_text(schema.field(name).type))
         raise BadInput(
-            f"In {label}, {text or pair[0]} has values that are not plain numbers. If they are written like 48,85, "
+            f"In {label}, some values of {text or pair[0]} are not plain numbers. If they are written like 48,85, "
             "pass --decimal ','. Otherwise correct them, and leave unknown ones empty."
         )
     return None

@@ -1,10 +1,11 @@
 """Users' files as streams of Arrow tables."""
 
 import json
-import shutil
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +16,12 @@ import pyarrow.parquet as pq
 import pyogrio
 from pyogrio.errors import DataLayerError, DataSourceError
 
+from airflow_spatial_skew.geometry.column import candidates, coordinate_pairs
 from airflow_spatial_skew.model.errors import BadInput, choices
 from airflow_spatial_skew.model.load import LoadRequest
 
 BATCH_ROWS = 16_384
+TITLE_LINES = 20
 _GEOPARQUET_DEFAULT_CRS = "OGC:CRS84"
 
 
@@ -70,16 +73,33 @@ def _csv(path: Path, request: LoadRequest) -> Iterator[UserFile]:
         clean = Path(folder) / "rows.csv"
         try:
             with path.open(encoding=request.encoding) as text, clean.open("w", encoding="utf-8") as copy:
-                shutil.copyfileobj(text, copy)
+                copy.writelines(_from_the_header(text, request.geometry))
         except LookupError:
             raise BadInput(f"{request.encoding!r} is not a text encoding. Give one such as cp1252.") from None
+        # Left to choose the first line, DuckDB skips all rows before a ragged one.
         # Only ISO dates are dates: 01/02/2024 stays text, since its month is anyone's guess.
-        rows = database.execute(
-            """FROM read_csv(?, header = true, sample_size = -1, decimal_separator = ?, max_line_size = 64000000,
-               dateformat = '%Y-%m-%d', auto_type_candidates = ['BIGINT', 'DOUBLE', 'DATE', 'VARCHAR'])""",
-            [str(clean), request.decimal],
-        ).to_arrow_reader(BATCH_ROWS)
+        query = """FROM read_csv(?, skip = 0, header = true, sample_size = -1, decimal_separator = ?,
+            max_line_size = 64000000, dateformat = '%Y-%m-%d', auto_type_candidates = ['BIGINT', 'DOUBLE', 'DATE'])"""
+        rows = database.sql(query, params=[str(clean), request.decimal]).to_arrow_reader(BATCH_ROWS)
+        if len(rows.schema) == 1 and not candidates(rows.schema):
+            raise BadInput(f"{path} is empty, or its rows differ in their number of fields. Correct the file.")
         yield UserFile(rows.schema, map(_without_blank_rows, rows), {})
+
+
+def _from_the_header(lines: Iterator[str], geometry: str | None) -> Iterator[str]:
+    """The header is the first line that names the geometry. Titles above it and blank lines are left out."""
+
+    def names_geometry(line: str) -> bool:
+        names = [name.strip(' "') for name in re.split("[,;|\t\n]", line.lower())]
+        if geometry:
+            return geometry.lower().split(",")[0].strip() in names
+        return bool(coordinate_pairs(names) or candidates(pa.schema([(name, pa.string()) for name in names])))
+
+    head, quoted = list(islice(lines, TITLE_LINES)), False
+    for line in chain(head[next((at for at, line in enumerate(head) if names_geometry(line)), 0) :], lines):
+        if quoted or line.strip():
+            yield line
+        quoted ^= line.count('"') % 2 == 1
 
 
 def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
