@@ -5,9 +5,10 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +28,7 @@ from layouts import (
     stored_mapping,
     towns,
 )
-from pyiceberg.exceptions import CommitFailedException
+from pyiceberg.exceptions import CommitFailedException, ValidationException
 from pyiceberg.table import Transaction
 
 from airflow_spatial_skew import append_with_mapping, read_window
@@ -265,6 +266,37 @@ def test_days_stay_partitions_and_columns_of_every_type_pass_through(bench, form
     found = bench.sql(f"SELECT count(*) FROM embedded.{table} WHERE at >= '2026-03-03'")
     assert found[0][0] == 400
     assert all(50 <= live.rows <= 200 for live in files(bench, table) if live.ours), "the band applies to each day"
+
+
+def test_types_that_spark_lacks_pass_through_a_bucketed_table(bench):
+    count = 400
+    rows = numbered(
+        towns(count),
+        key=pa.array([UUID(int=row).bytes for row in range(count)], pa.uuid()),
+        opens=pa.array([time(9, 30), None] * 200),
+        code=pa.array([b"ab"] * count, pa.binary(2)),
+        parked=[True, False, None, True] * 100,
+        fleet=["null", None] * 200,
+    )
+    table = bench.put(rows)
+    with bench.lake.table(table).update_spec() as spec:
+        spec.add_identity("fleet").add_field("id", "bucket[2]")
+
+    lay_out(bench, table, 200)
+
+    assert bench.read(table).select(rows.column_names).sort_by("id").to_pylist() == rows.to_pylist()
+    assert bench.lake.table(table).scan("fleet = 'null'").to_arrow().num_rows == 200
+
+
+def test_a_delete_that_began_before_a_rewrite_fails_rather_than_being_lost(bench):
+    table = bench.put(numbered(towns(200)), files=2)
+    deleting = bench.lake.table(table).transaction()
+    deleting.delete("id < 100")
+    lay_out(bench, table, 100)
+
+    with pytest.raises(ValidationException):
+        deleting.commit_transaction()
+    assert bench.read(table).num_rows == 200
 
 
 def test_other_writers_can_insert_overwrite_update_and_compact(bench):

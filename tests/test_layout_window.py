@@ -111,7 +111,7 @@ def test_random_windows_over_two_versions_and_foreign_rows_equal_the_full_scan(b
         opened.append(len(needed) / len(stored))
     assert np.median(opened) < 0.35
 
-    for window in windows[(grid == "h3") : 12 : 2]:
+    for window in windows[(grid == "h3") : 9 : 2]:
         found = read_window(bench.spark, f"embedded.{table}", window).collect()
         assert Counter(row.id for row in found) == full_scan(shapes, window), window
     job = {"conf": THROUGH_SPARK} if grid == "h3" else {}

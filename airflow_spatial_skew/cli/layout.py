@@ -1,5 +1,7 @@
 """Commands for a table's layout."""
 
+from dataclasses import replace
+
 import click
 
 from airflow_spatial_skew.cli.support import Shell, command
@@ -47,10 +49,15 @@ def rollback(request: RollbackRequest, shell: Shell) -> None:
     _rewrite(as_rewrite(request, shell.lake), shell)
 
 
+def _without_cluster(shell: Shell) -> Shell:
+    """For a job that reads only metadata, so that a remote catalog needs no --master."""
+    return replace(shell, master="local[*]")
+
+
 def _rewrite(request: RewriteLayoutRequest, shell: Shell) -> None:
     from airflow_spatial_skew.report.layout import describe_rewrite
 
-    result = shell.execute(request)
+    result = (_without_cluster(shell) if request.dry_run else shell).execute(request)
     shell.show(result, describe_rewrite(result))
 
 
@@ -77,7 +84,7 @@ def window(request: WindowRequest, shell: Shell) -> None:
     """Write the rows of TABLE that intersect a box or polygon to OUTPUT."""
     from airflow_spatial_skew.report.layout import describe_window
 
-    result = shell.execute(request)
+    result = (shell if request.output else _without_cluster(shell)).execute(request)
     shell.show(result, describe_window(result))
 
 

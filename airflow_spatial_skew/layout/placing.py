@@ -94,7 +94,7 @@ class Placer:
             post = Post(self.post.folder and cleanup.enter_context(TemporaryDirectory(dir=self.post.folder)))
             letters = as_rdd(context, source.map(columns, partial(self._send, post, tasks), tasks))
             reports = shuffle(letters, tasks).mapPartitions(self._store).collect()
-        read, stored = (Digest.total(report[side] for report in reports) for side in (1, 2))
+        read, stored = Digest.total(each[1] for each in reports), Digest.total(each[2] for each in reports)
         if read != stored:
             raise SpatialSkewError(
                 f"The new files of {self.geometry.owner} do not give back the rows that were read ({stored.rows:,} "
