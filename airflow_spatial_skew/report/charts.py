@@ -7,13 +7,14 @@ from typing import Any
 import h3
 import numpy as np
 import plotly.graph_objects as go
+from plotly.colors import sample_colorscale
 
 from airflow_spatial_skew.model.join_result import Box, JoinResult, TileRecord
 from airflow_spatial_skew.model.profile import cell_of, discreet
 from airflow_spatial_skew.store.state import Row
 
 BLUE, RED, GREY, INK = "#2b6cb0", "#c53030", "#8a94a3", "#1f2733"
-HEAT = [[0, "#fff7e0"], [0.15, "#fdd58a"], [0.5, "#f0803c"], [1, "#a8171f"]]
+HEAT = [[0, "rgb(255,247,224)"], [0.15, "rgb(253,213,138)"], [0.5, "rgb(240,128,60)"], [1, "rgb(168,23,31)"]]
 BINS = 30
 MAX_TILES, MAX_HOT_SPOTS, MAX_KEYS, MAX_LABEL = 2000, 10, 20, 40
 
@@ -76,7 +77,9 @@ def _describe(tile: TileRecord) -> str:
 
 def _by_cost(tiles: Sequence[TileRecord], dearest: float) -> dict[str, Any]:
     return {
-        "color": [tile.cost_share for tile in tiles],
+        # Given numbers instead, Plotly fills the console with a warning for each bar.
+        "color": sample_colorscale(HEAT, [tile.cost_share / dearest for tile in tiles]),
+        "showscale": True,
         "colorscale": HEAT,
         "cmin": 0,
         "cmax": dearest,
@@ -96,10 +99,6 @@ def tile_map(run: JoinResult, dearest: float) -> go.Figure:
         width=(east - west).tolist(),
         base=south.tolist(),
         y=(north - south).tolist(),
-        # Without a colour for text, Plotly seeks a contrast to each number, and warns.
-        text="",
-        textposition="inside",
-        insidetextfont_color=INK,
         hovertext=[_describe(tile) for tile in tiles],
         hoverinfo="text",
         marker=_by_cost(tiles, dearest),
