@@ -3,13 +3,14 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from airflow.sdk import DAG
 
 from airflow_spatial_skew.model.demo import MIN_EXCESS_SECONDS, OUTPUTS, PINGS, ZONES
 from airflow_spatial_skew.task_groups import BalancedJoinTaskGroup
 
-same = {
+same: dict[str, Any] = {
     "left": PINGS,
     "right": ZONES,
     "columns": ["id", "speed", "zone"],

@@ -17,7 +17,7 @@ from airflow_spatial_skew.model.errors import BadInput, ExecutorsLack, SpatialSk
 if TYPE_CHECKING:
     from pyspark import SparkContext
 
-EXECUTOR_MODULES = ("numpy", "pyarrow", "shapely", "numba", "geoarrow", "pydantic", "pandas")
+EXECUTOR_MODULES = ("numpy", "pyarrow", "shapely", "numba", "geoarrow", "pydantic", "pandas", "pyiceberg")
 _OUR_ERROR = re.compile(r"airflow_spatial_skew\.model\.errors\.(BadInput|SpatialSkewError): (.*)")
 _SQL_FAULTS = ("AnalysisException", "ParseException")
 
@@ -81,9 +81,7 @@ def stop_jvm(context: "SparkContext") -> None:
     gateway.proc.wait()
 
 
-def missing_on_executors(context: "SparkContext") -> str:
-    modules = EXECUTOR_MODULES
-
+def missing_on_executors(context: "SparkContext", modules: tuple[str, ...] = EXECUTOR_MODULES) -> str:
     def probe(_: object) -> list[str]:  # It is sent whole, and must not need this package.
         from importlib.util import find_spec
 

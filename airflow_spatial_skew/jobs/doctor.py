@@ -8,7 +8,12 @@ from importlib.metadata import PackageNotFoundError, version
 from uuid import uuid4
 
 from airflow_spatial_skew.cluster import settings
-from airflow_spatial_skew.cluster.session import java_command, missing_on_executors, require_local_spark
+from airflow_spatial_skew.cluster.session import (
+    EXECUTOR_MODULES,
+    java_command,
+    missing_on_executors,
+    require_local_spark,
+)
 from airflow_spatial_skew.jobs.context import Job
 from airflow_spatial_skew.model.doctor import Check, Checkup
 from airflow_spatial_skew.model.errors import SpatialSkewError
@@ -92,6 +97,6 @@ def _jars(job: Job) -> str:
 
 
 def _executors(job: Job) -> str:
-    if missing := missing_on_executors(job.context):
-        raise SpatialSkewError(f"They lack {missing}, so only the sedona strategy can run.")
+    if missing := missing_on_executors(job.context, (*EXECUTOR_MODULES, "duckdb", "h3ronpy")):
+        raise SpatialSkewError(f"They lack {missing}, so some jobs cannot run, and joins may fall back to Sedona's.")
     return "they have the Python packages"

@@ -163,8 +163,6 @@ def _by_tile(options: JoinOptions, estimate: Estimate, record: PlanRecord) -> De
     plan = loads.plan(tiles, np.where(undivided & (options.grid != "equalgrid"), loads.buckets(tasks), 1), tasks)
     piles = _piles(tiles, samples, loads.rows.max(axis=0))
     shown = np.clip(tiles.extents, np.tile(extent[:2], 2), np.tile(extent[2:], 2))
-    for tile in piles:  # A pile's own tile would give away its exact position.
-        shown[tile] = shown[tile].round(2)
     described = [loads.describe(plan, at, extent=tuple(shown[at]), pile=piles.get(at)) for at in range(len(tiles))]
     return Decision(plan, record.model_copy(update={"tiles": described, "estimated_ratio": _ratio(plan)}))
 

@@ -110,7 +110,7 @@ class Placer:
         assert self.writer.partitioner is not None
         for chunk in chunks:
             # Boxes describe the values as they will be stored.
-            table = self.writer._checked(chunk.table).select(self._own_columns)
+            table = self.writer.checked(chunk.table).select(self._own_columns)
             yield chunk.part % tasks, Digest.of([table])
             groups = list(self.writer.partitioner(self._annotated(table, chunk.describe)))
             bounds = np.cumsum([0, *(rows.num_rows for _, _, rows in groups)]).tolist()

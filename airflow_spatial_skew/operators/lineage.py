@@ -17,7 +17,7 @@ def _version(snapshot_id: str | None) -> dict[str, Any]:
     return {"version": dataset_version_dataset.DatasetVersionDatasetFacet(snapshot_id)} if snapshot_id else {}
 
 
-def of_join(conn_id: str | None, options: Mapping[str, Any], result: JoinResult | None) -> OperatorLineage:
+def of_join(conn_id: str | None, options: Mapping[str, Any], result: JoinResult | None) -> Any:
     """Before the join, or after a failed one, only the tables are known."""
     namespace = catalog_uri(conn_id)
     snapshots = [result.left.snapshot_id, result.right.snapshot_id, result.snapshot_id] if result else [None] * 3
@@ -27,11 +27,11 @@ def of_join(conn_id: str | None, options: Mapping[str, Any], result: JoinResult 
         counted["outputStatistics"] = output_statistics_output_dataset.OutputStatisticsOutputDatasetFacet(result.rows)
     return OperatorLineage(
         inputs=[InputDataset(namespace, options["left"], left), InputDataset(namespace, options["right"], right)],
-        outputs=[OutputDataset(namespace, options["output"], written, counted)],
+        outputs=[OutputDataset(namespace, options["output"], written, outputFacets=counted)],
     )
 
 
-def of_verdict(conn_id: str | None, verdict: Verdict | None) -> OperatorLineage:
+def of_verdict(conn_id: str | None, verdict: Verdict | None) -> Any:
     if verdict is None:
         return OperatorLineage()
     checks = quality.DataQualityAssertionsDatasetFacet([quality.Assertion("balanced_join", verdict.balanced)])

@@ -34,7 +34,8 @@ class SparkJobOperator(TakesRequest, SparkSubmitOperator):
         self, *, spark_conn_id: str | None = None, spark_conf: dict[str, Any] | None = None, **kwargs: Any
     ) -> None:
         # A retry finds an earlier attempt's commit by itself, so it need not reconnect to that attempt's driver.
-        kwargs = {"durable": False, "name": "spatial-skew"} | kwargs
+        kwargs.setdefault("durable", False)
+        kwargs.setdefault("name", "spatial-skew")
         super().__init__(**kwargs)
         self.spark_conn_id = spark_conn_id
         self.spark_conf = spark_conf

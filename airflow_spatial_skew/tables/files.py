@@ -51,7 +51,7 @@ class FileWriter:
         """Columns are matched by name, and missing ones are null."""
         opened: dict[Partition, _OpenFile] = {}
         for table in gather(tables, ROW_GROUP_BYTES):
-            table = self._checked(table)
+            table = self.checked(table)
             for partition, folder, rows in self.partitioner(table) if self.partitioner else [((), "", table)]:
                 stored = self._stored(rows)
                 if partition in opened and opened[partition].writer.schema != stored.schema:
@@ -66,7 +66,7 @@ class FileWriter:
         for file in opened.values():
             yield file.close()
 
-    def _checked(self, table: pa.Table) -> pa.Table:
+    def checked(self, table: pa.Table) -> pa.Table:
         given = {name.lower(): name for name in table.column_names} | {name: name for name in table.column_names}
         names = [given.get(name) or given.get(name.lower()) for name in self.schema.names]
         columns = [table[name] if name else pa.nulls(table.num_rows) for name in names]

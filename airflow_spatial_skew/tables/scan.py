@@ -126,7 +126,7 @@ class Scan:
             where=where,
             where_columns=where_columns,
         )
-        return reader, self._splits(files)
+        return reader, self.splits_of(files)
 
     def _why_files_differ(self) -> str | None:
         manifests = self.snapshot.manifests(self.table.io) if self.snapshot else []
@@ -144,7 +144,7 @@ class Scan:
             return "a nested column has changed"
         return None
 
-    def _splits(self, files: list[DataFile]) -> list[Split]:
+    def splits_of(self, files: list[DataFile]) -> list[Split]:
         splits: list[Split] = []
         for file in sorted(files, key=lambda file: file.file_path):
             filesystem, path = locate(self.table.io, file.file_path)
