@@ -8,7 +8,7 @@ demo: install
 	@$(BIN)/spatial-skew demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 25
 
 lint: install
 	$(BIN)/ruff check .
@@ -23,8 +23,7 @@ spark35: $(UV)
 	$(UV) pip install --quiet --no-deps --target .tools/spark35 'pyspark==3.5.*'
 
 pin: $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--extra demo --group dev pyproject.toml --no-emit-package airflow-spatial-skew --output-file requirements.txt
+	$(UV) export --quiet --no-hashes --no-header --no-annotate --no-emit-project --output-file requirements.txt
 
 .venv/.installed: pyproject.toml requirements.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python .tools/bin/python .venv

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pyspark import RDD
     from pyspark.sql import DataFrame
 
-Produce = Callable[[Callable[[Iterable[pa.Table]], Iterable[Any]]], "RDD[Any]"]
+Produce = Callable[[Callable[[Iterator[pa.Table]], Iterable[Any]]], "RDD[Any]"]
 """Runs the given function on the output's rows, in the tasks that have them."""
 
 

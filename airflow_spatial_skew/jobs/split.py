@@ -50,7 +50,9 @@ def _split(job: Job, scan: Scan, output: Output, cutter: "_Cutter") -> SplitResu
 
     meter, tasks = Meter.of(job.context), max(task_slots(job.context), 4 * scan.total("files-size") // TASK_BYTES)
     pieces = as_rdd(job.context, job.source(scan).map(scan.schema.names, meter.counting("split", cutter.cut), tasks))
-    snapshot = output.committed(output.existing) or sink.write(job, output, pieces.mapPartitions)
+    snapshot = output.committed(output.existing) or sink.write(
+        job, output, lambda deliver: pieces.mapPartitions(lambda tables: deliver(iter(tables)))
+    )
     counts = [report for _, report in meter.reports.value.values()]
     figures = {
         name: sum(each.get(name, 0) for each in counts) for name in ("features", "features_cut", "invalid_features")

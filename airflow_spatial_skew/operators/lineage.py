@@ -26,8 +26,11 @@ def of_join(conn_id: str | None, options: Mapping[str, Any], result: JoinResult 
     if result:
         counted["outputStatistics"] = output_statistics_output_dataset.OutputStatisticsOutputDatasetFacet(result.rows)
     return OperatorLineage(
-        inputs=[InputDataset(namespace, options["left"], left), InputDataset(namespace, options["right"], right)],
-        outputs=[OutputDataset(namespace, options["output"], written, outputFacets=counted)],
+        inputs=[
+            InputDataset(namespace, options["left"], facets=left),
+            InputDataset(namespace, options["right"], facets=right),
+        ],
+        outputs=[OutputDataset(namespace, options["output"], facets=written, outputFacets=counted)],
     )
 
 
