@@ -18,6 +18,8 @@ from cluster_stack import DATABASE_SECRET, STORE_SECRET, kill_tree, running_stac
 from pyarrow.fs import FileSelector
 from support import Bench, nested_loop, shapes_table
 
+from airflow_spatial_skew.cli.main import main
+from airflow_spatial_skew.cluster.settings import catalog_settings
 from airflow_spatial_skew.jobs.check import find_join
 from airflow_spatial_skew.model.base import Result
 from airflow_spatial_skew.store.catalog import Lake
@@ -204,8 +206,9 @@ def test_under_a_scheduler_a_task_is_killed_then_cleared_and_no_secret_leaks(rem
 
 
 def test_a_platforms_own_session_runs_a_request_and_records_it(bench):
-    from airflow_spatial_skew.cli.main import main
-
+    platform = bench.spark.builder.getOrCreate()
+    for key, value in catalog_settings(bench.lake.spec).items():
+        platform.conf.set(key, value)
     left, right = bench.shapes(POINTS), bench.shapes(ZONES)
     line = ["spatial-skew", "join", left, right, bench.name("out"), "--columns", "id,id_right", "--mode", "append"]
     line += [
