@@ -9,11 +9,14 @@ import heapq
 import json
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 from workloads import Workloads
 
 
@@ -61,6 +64,21 @@ def timed(line, env=None):
     if done.returncode:
         sys.exit(done.stderr[-3000:])
     return time.perf_counter() - start, done.stdout
+
+
+@contextmanager
+def peak_memory():
+    done, totals = threading.Event(), [0]
+
+    def watch():
+        while not done.wait(0.2):
+            with suppress(psutil.NoSuchProcess):
+                totals.append(sum(child.memory_info().rss for child in psutil.Process().children(recursive=True)))
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield
+    done.set()
+    print(f"peak memory {max(totals) / 1e9:.1f} GB")
 
 
 def run_ours(inputs, case, more):
@@ -131,13 +149,16 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--baselines", type=int, default=3, help="how many of Sedona's settings to try")
+    parser.add_argument("--also", nargs="+", choices=["function", "sedonadb"], default=[], help="other means to time")
+    parser.add_argument("--memory", action="store_true", help="print the peak memory of all our processes together")
     parser.add_argument("--only", action="store_true", help="run no baseline")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args, more = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
     inputs = Workloads(args.folder, args.scale, args.seed)
     (events := inputs.folder / "events").mkdir(exist_ok=True)
     for name in args.cases:
-        seconds, run = run_ours(inputs, CASES[name], more)
+        with peak_memory() if args.memory else nullcontext():
+            seconds, run = run_ours(inputs, CASES[name], more)
         found = fingerprint(inputs, "bench.ours")
         tasks = [
             task["seconds"] - task["setup_seconds"]
@@ -150,6 +171,13 @@ def main():
             stage_figures(tasks),
             flush=True,
         )
+        for means in args.also:
+            case, script = CASES[name], Path(__file__).with_name("alternatives.py")
+            tables = inputs.table(case.left), inputs.table(case.right)
+            print(
+                f"  {means}: {timed([sys.executable, script, means, inputs.folder, *tables, case.columns])[0]:.1f} s",
+                flush=True,
+            )
         for baseline in [] if args.only else CASES[name].baselines[: args.baselines]:
             theirs = run_theirs(inputs, CASES[name], baseline, events)
             same = "equal rows" if fingerprint(inputs, "bench.theirs") == found else "THE ROWS DIFFER"

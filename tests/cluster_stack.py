@@ -118,15 +118,9 @@ class Stack:
         data, keys = self.folder / "seaweed", self.folder / "s3.json"
         data.mkdir()
         login = {"accessKey": "tests", "secretKey": STORE_SECRET}
-        keys.write_text(
-            json.dumps(
-                {
-                    "identities": [
-                        {"name": "tests", "credentials": [login], "actions": ["Admin", "Read", "Write", "List"]}
-                    ]
-                }
-            )
-        )
+        # The store's REST catalog is used without a login, on loopback.
+        users = [{"name": "tests", "credentials": [login]}, {"name": "anonymous"}]
+        keys.write_text(json.dumps({"identities": [user | {"actions": ["Admin"]} for user in users]}))
         ports = {
             f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
         }
@@ -184,6 +178,13 @@ class Stack:
             daemon("master", "master.Master", "--port", port, "--webui-port", ui),
             *(daemon(name, "worker.Worker", "--work-dir", self.folder / name, *worker) for name in ("one", "two")),
         ]
+
+    def rest_catalog(self):
+        line = [self.weed, "shell", f"-master=127.0.0.1:{self.ports['master.port']}.{self.ports['master.port.grpc']}"]
+        create = b"s3tables.bucket -create -name tables -account admin\n"
+        subprocess.run(line, input=create, check=True, capture_output=True, timeout=60)
+        place = {"uri": f"http://127.0.0.1:{self.ports['s3.port.iceberg']}", "prefix": "tables"}
+        return CatalogSpec(name="lake", properties={"type": "rest", "warehouse": "s3://tables/"} | place | self.storage)
 
     def status(self):
         return httpx.get(f"{self.master_ui}/json/", trust_env=False).json()

@@ -37,8 +37,8 @@ def stack():
 
 
 class Remote(Bench):
-    def __init__(self, stack):
-        super().__init__(Lake(stack.catalog))
+    def __init__(self, stack, catalog=None):
+        super().__init__(Lake(catalog or stack.catalog))
         self.lake.state_namespace, self.stack = f"state_{self.namespace}", stack
         self.inputs, self.out = [self.put(shapes_table(side), files=3) for side in (POINTS, ZONES)], self.name("out")
 
@@ -112,6 +112,13 @@ def test_losing_a_part_mid_run_commits_nothing_and_the_retry_writes_once(remote,
 
     remote.finish(remote.start_join(*options[4:], **here))
 
+    assert remote.rows(remote.out) == nested_loop(POINTS, ZONES)
+
+
+def test_a_rest_catalog_is_read_by_spark_and_committed_to(stack):
+    remote = Remote(stack, stack.rest_catalog())
+    result = remote.finish(remote.start_join("--left-where", "abs(id) >= 0", "--mode", "append", master="local[2]"))
+    assert (result["left"]["reader"][:5], result["right"]["reader"]) == ("spark", "direct")
     assert remote.rows(remote.out) == nested_loop(POINTS, ZONES)
 
 

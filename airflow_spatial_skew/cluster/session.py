@@ -17,7 +17,7 @@ from airflow_spatial_skew.model.errors import BadInput, ExecutorsLack, SpatialSk
 if TYPE_CHECKING:
     from pyspark import SparkContext
 
-EXECUTOR_MODULES = ("numpy", "pyarrow", "shapely", "numba", "geoarrow", "pydantic", "pandas", "pyiceberg")
+EXECUTOR_MODULES = ("numpy", "pyarrow", "shapely", "numba", "geoarrow", "pydantic", "pandas", "pyiceberg", "msgspec")
 _OUR_ERROR = re.compile(r"airflow_spatial_skew\.model\.errors\.(BadInput|SpatialSkewError): (.*)")
 _SQL_FAULTS = ("AnalysisException", "ParseException")
 

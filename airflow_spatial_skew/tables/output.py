@@ -281,7 +281,9 @@ class StagedOutput:
 
     def save_note(self, text: str) -> None:
         """Keep a run's measurements beside the table until they are recorded, for a retry after the commit."""
-        with self.io.new_output(_note_location(self.metadata, self.output.run_id)).create(overwrite=True) as file:
+        note = self.io.new_output(_note_location(self.metadata, self.output.run_id))
+        # Some table stores take only Iceberg's own files. The rows matter more than the note.
+        with suppress(OSError), note.create(overwrite=True) as file:
             file.write(text.encode())
 
 

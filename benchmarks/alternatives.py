@@ -1,0 +1,38 @@
+"""The same `intersects` join by other means. Usage: function|sedonadb FOLDER LEFT RIGHT COLUMNS"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from airflow_spatial_skew.store.catalog import CatalogSpec, Lake
+
+
+def function(lake, left, right, columns):
+    from airflow_spatial_skew import spatial_join
+    from airflow_spatial_skew.jobs.context import Job
+
+    spark = Job(lake, jars=frozenset({"iceberg"})).spark
+    joined = spatial_join(spark.table(f"lake.{left}"), spark.table(f"lake.{right}"), columns=columns)
+    joined.writeTo("lake.bench.alternative").createOrReplace()
+
+
+def sedonadb(lake, left, right, columns):
+    """Without Spark, on GEOS, from the tables' Parquet files to a Parquet file."""
+    import sedonadb
+
+    database = sedonadb.connect()
+    database.sql("SET sedona.spatial_join.spatial_library = 'geos'").execute()
+    for alias, name in (("l", left), ("r", right)):
+        database.read_parquet([task.file.file_path for task in lake.table(name).scan().plan_files()]).to_view(alias)
+    kept = ", ".join("r.id AS id_right" if name == "id_right" else f"l.{name}" for name in columns.split(","))
+    test = "ST_Intersects(ST_GeomFromWKB(l.geom_wkb), ST_GeomFromWKB(r.geom_wkb))"
+    with tempfile.TemporaryDirectory() as folder:
+        database.sql(f"SELECT {kept} FROM l JOIN r ON {test}").to_parquet(f"{folder}/joined.parquet")
+
+
+if __name__ == "__main__":
+    means, folder, *arguments = sys.argv[1:]
+    properties = {"type": "sql", "uri": f"sqlite:///{folder}/catalog.db", "warehouse": Path(folder).as_uri()}
+    {"function": function, "sedonadb": sedonadb}[means](
+        Lake(CatalogSpec(name="lake", properties=properties)), *arguments
+    )
