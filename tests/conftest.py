@@ -45,7 +45,12 @@ def pytest_runtest_makereport():
 def spark():
     """One JVM with every jar. A failed task is retried, as on a cluster."""
     conf = {"spark.driver.memory": "2g", "spark.sql.shuffle.partitions": "2"}
-    job = Job(Lake(CatalogSpec.embedded()), master="local[2,2]", conf=conf, jars=frozenset({"iceberg", "sedona"}))
+    job = Job(
+        Lake(CatalogSpec.embedded()),
+        master="local[2,2]",
+        conf=conf,
+        jars=frozenset(os.environ.get("TEST_JARS", "iceberg sedona").split()),
+    )
     yield job.spark
     job.context.stop()
 

@@ -168,7 +168,9 @@ def test_under_a_scheduler_a_task_is_killed_then_cleared_and_no_secret_leaks(rem
         run = airflow.trigger("remote")
         wait(stack.executors, "the executors")
         ours = [airflow.processes["scheduler"].pid, *(server.process.pid for server in stack.spark)]
-        listing = str([child.cmdline() for pid in ours for child in psutil.Process(pid).children(recursive=True)])
+        listing = str(
+            [child.as_dict(["cmdline"]) for pid in ours for child in psutil.Process(pid).children(recursive=True)]
+        )
         airflow.api("PATCH", f"{run}/taskInstances/g.join", {"new_state": "failed"})
         wait(lambda: not stack.status()["activeapps"], "the application to end")
         assert remote.lake.find(remote.out) is None

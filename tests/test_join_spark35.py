@@ -1,4 +1,4 @@
-"""Part of the join's tests again, on Spark 3.5."""
+"""Part of the join's tests again, on Spark 3.5, without Sedona's jar."""
 
 import os
 import subprocess
@@ -12,14 +12,14 @@ CHOSEN = [
     *(f"test_join_properties.py::test_any_join_gives_the_nested_loops_rows[{seed}]" for seed in (3, 7, 14, 21, 28, 35)),
     "test_join_tables.py::test_every_type_passes_through_unchanged[partitioned-spark]",
     "test_join_options.py::test_the_function_gives_the_same_rows_when_tasks_fail_and_are_retried[partitioned]",
-    "test_join_options.py::test_sedona_keeps_its_own_join_under_an_equality_condition",
+    "test_join_options.py::test_aggregates_equal_sparks_over_the_nested_loops_rows[partitioned-full]",
     "test_output.py::test_overwrite_replaces_only_its_partitions[day-spark]",
 ]
 
 
 @pytest.mark.skipif(not FOLDER.exists(), reason="Spark 3.5 is not installed; run `make spark35`")
 def test_joins_on_spark_3_5():
-    env = os.environ | {"SPARK_HOME": str(FOLDER / "pyspark"), "PYTHONPATH": str(FOLDER)}
+    env = os.environ | {"SPARK_HOME": str(FOLDER / "pyspark"), "PYTHONPATH": str(FOLDER), "TEST_JARS": "iceberg"}
     version = subprocess.run(
         [sys.executable, "-c", "import pyspark; print(pyspark.__version__)"], env=env, capture_output=True
     )

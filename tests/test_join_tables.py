@@ -197,12 +197,12 @@ def test_filters_keep_the_rows_that_spark_keeps(bench):
 
 def test_a_sorted_table_is_streamed_evenly_past_a_broadcast_side(bench):
     points = shapely.points(np.linspace(0, 100, 40_000), 0.5)
-    left, right = bench.put(shapes_table(points), files=8), bench.shapes([shapely.box(0, 0, 10, 1)] * 20)
+    left, right = bench.put(shapes_table(points), files=8), bench.shapes([shapely.box(0, 0, 10, 1)] * 100)
     for conf in ({}, THROUGH_SPARK):
         result = bench.join(left, right, partitions=6, columns="id", job={"conf": conf})
         found = [task.rows_out for stage in result.stages if stage.is_join for task in stage.tasks]
         assert (result.plan.strategy, len(found)) == ("broadcast", 6)
-        assert bench.rows(result.subject) == Counter({(row,): 20 for row in range(4000)})
+        assert bench.rows(result.subject) == Counter({(row,): 100 for row in range(4000)})
         assert max(found) < 1.6 * np.mean(found)
 
 

@@ -216,8 +216,8 @@ def test_nothing_is_committed_unless_the_rows_check_out(bench, monkeypatch, faul
     if fault == "a broken shape":
         append_foreign(bench, table, pa.table({"id": [777], "geom": [b"nonsense!!"]}))
     elif fault == "an unread file":
-        real = Scan._splits
-        monkeypatch.setattr(Scan, "_splits", lambda scan, chosen: real(scan, chosen[1:]))
+        real = Scan.splits_of
+        monkeypatch.setattr(Scan, "splits_of", lambda scan, chosen: real(scan, chosen[1:]))
     else:
 
         class Careless(placing.Placer):
