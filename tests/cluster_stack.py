@@ -110,6 +110,7 @@ class Stack:
         subprocess.run(line, check=True, capture_output=True, **user)
         self.database_url = f"postgresql://tests:{DATABASE_SECRET}@127.0.0.1:{port}/postgres"
         line = [binaries / "postgres", "-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+        line += ["-c", "dynamic_shared_memory_type=mmap"]  # A killed server would leave shared memory behind.
         return Server(
             self.folder / "postgres.log", line, lambda: not psycopg.connect(self.database_url).close(), **user
         )

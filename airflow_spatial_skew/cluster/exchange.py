@@ -1,5 +1,6 @@
 """Arrow tables from task to task, through Spark's shuffle."""
 
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyspark import RDD
 
+from airflow_spatial_skew.cluster.worker import physical_memory
 from airflow_spatial_skew.tables.arrow import from_bytes, to_bytes
 
 T = TypeVar("T")
@@ -20,6 +22,7 @@ T = TypeVar("T")
 HELD_BYTES = 256 << 20
 """What a task keeps in memory of the rows sent to it. The rest waits on its disk."""
 SMALL_BYTES = 1 << 16
+RESERVED_BYTES = 2 << 30
 
 Parcel = bytes | tuple[str, int, int]
 """A table itself, or some rows of a file."""
@@ -29,6 +32,8 @@ Parcel = bytes | tuple[str, int, int]
 class Post:
     folder: str | None = None
     """Set if all tasks run on one machine. Rows then stay in files there, and only their addresses are shuffled."""
+    memory_folder: str | None = None
+    """Used instead for up to a quarter of the memory. Flushing gigabytes to a disk stalls every task."""
 
     def pack(self, table: pa.Table) -> Parcel:
         return self.pack_runs(table, [0, table.num_rows])[0]
@@ -36,7 +41,9 @@ class Post:
     def pack_runs(self, table: pa.Table, bounds: Sequence[int]) -> list[Parcel]:
         if self.folder is None or table.nbytes < SMALL_BYTES:
             return [to_bytes(table[start:stop]) for start, stop in pairwise(bounds)]
-        path = f"{self.folder}/{uuid4().hex}"
+        room = shutil.disk_usage(self.memory_folder) if self.memory_folder else None
+        fits = room and room.used < physical_memory() / 4 and room.free > RESERVED_BYTES
+        path = f"{self.memory_folder if fits else self.folder}/{uuid4().hex}"
         with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, table.schema) as writer:
             writer.write_table(table)
         return [(path, int(start), int(stop)) for start, stop in pairwise(bounds)]

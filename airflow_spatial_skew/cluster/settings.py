@@ -9,6 +9,7 @@ from typing import Literal
 
 from sqlalchemy import URL, make_url
 
+from airflow_spatial_skew.cluster.worker import physical_memory
 from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.store.catalog import SECRET_KEYS, CatalogSpec
 
@@ -103,11 +104,10 @@ def launch_settings(
 
 
 def _one_machine(conf: Mapping[str, str], needs_jvm_work: bool) -> dict[str, str]:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     settings = {
         "spark.driver.host": "127.0.0.1",
         "spark.driver.bindAddress": "127.0.0.1",
-        "spark.driver.memory": f"{max(memory // 3 >> 20, 1024)}m",
+        "spark.driver.memory": f"{max(physical_memory() // 3 >> 20, 1024)}m",
         "spark.ui.enabled": "false",
         "spark.shuffle.compress": "false",
     }

@@ -1,10 +1,15 @@
-"""Spares Spark's Python workers the work that they would repeat for every task."""
+"""The machine and the process that a Spark task runs in."""
 
+import os
 import sys
 from pathlib import Path
 from zipimport import zipimporter
 
 _SPARK_ARCHIVES = ("pyspark.zip", "py4j-", "spark-core")
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def is_spark_archive(path: str) -> bool:

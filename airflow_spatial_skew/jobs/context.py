@@ -1,5 +1,6 @@
 """What a job has to work with: its identity, the catalog, and Spark if it asks for it."""
 
+import os
 import re
 import shutil
 import tempfile
@@ -10,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from uuid import uuid4
 
 from airflow_spatial_skew.cluster import settings
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound=Result, covariant=True)
 
+_SHARED_MEMORY = "/dev/shm"
 _RECORDED_SETTINGS = re.compile(
     r"spark\.(spatial_skew|sedona|executor\.(memory|cores|instances)|driver\.memory|dynamicAllocation|serializer"
     r"|speculation|sql\.(adaptive|shuffle|session))"
@@ -115,10 +117,16 @@ class Job:
 
         if not settings.is_local(self.context.master or "") or self.conf.get(settings.LOCAL_FILES) == "false":
             return Post()
-        # Inside Spark's own scratch folder, which the JVM deletes even if we are killed.
-        folder = tempfile.mkdtemp(dir=self.context._temp_dir)
+        in_memory = self._scratch(_SHARED_MEMORY) if os.access(_SHARED_MEMORY, os.W_OK) else None
+        return Post(self._scratch(self.context._temp_dir), in_memory)
+
+    def _scratch(self, parent: str) -> str:
+        """A private folder, which the JVM deletes even if we are killed."""
+        jvm: Any = self.context._jvm
+        folder = tempfile.mkdtemp(prefix="spatial-skew-", dir=parent)
+        jvm.org.apache.spark.util.ShutdownHookManager.registerShutdownDeleteDir(jvm.java.io.File(folder))
         self.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        return Post(folder)
+        return folder
 
     @property
     def recorded_settings(self) -> dict[str, str]:
