@@ -23,13 +23,6 @@ Summarise = Callable[[Chunk, Floats], T]
 TASK_BYTES = 128 << 20
 
 
-class Place(NamedTuple):
-    """Where a file's shapes lie."""
-
-    cell: object
-    box: tuple[float, float, float, float] | None
-
-
 class Census(NamedTuple):
     """Exact figures for a part of an input."""
 
@@ -104,8 +97,8 @@ class FileSource(Source):
     files: SplitReader
     splits: Sequence[Split]
     known_rows: int | None = None
-    places: Mapping[str, Place] = field(default_factory=dict)
-    """By path, for a table that is laid out in full."""
+    cells: Mapping[str, object] = field(default_factory=dict)
+    """Each file's cell, by path, for a table that is laid out in full."""
     reader = "direct"
 
     @property

@@ -51,10 +51,8 @@ class Relation:
         """Boxes that overlap for every matching pair. The right side's are grown by the distance."""
         if self.in_meters:
             return _on_the_sphere(shapes.boxes, self.distance if is_right else None)
-        return self.grown(shapes.boxes) if is_right else shapes.boxes
-
-    def grown(self, boxes: Floats) -> Floats:
-        if self.predicate != "dwithin":
+        boxes = shapes.boxes
+        if not is_right or self.predicate != "dwithin":
             return boxes
         with np.errstate(over="ignore"):
             return boxes + (self.distance + _SLACK * (self.distance + abs(boxes))) * (-1, -1, 1, 1)

@@ -151,8 +151,8 @@ class _Run:
             return _committed(measured(job, planned, watch.stages()), snapshot)
 
     def _source(self, side: Side) -> "Source":
-        """With the place of each file, if all of them are laid out by the geometry that is joined."""
-        from airflow_spatial_skew.cluster.sources import FileSource, Place
+        """With the cell of each file, if all of them are laid out by the geometry that is joined."""
+        from airflow_spatial_skew.cluster.sources import FileSource
 
         scan = self.scans[side.number]
         source = self.job.source(scan)
@@ -163,8 +163,8 @@ class _Run:
         ):
             return source
         files = (file for file in Inventory.of(scan).files if file.ours)
-        places = {locate(scan.table.io, file.location)[1]: Place((file.version, file.cell), file.box) for file in files}
-        return replace(source, places=places) if all(split.path in places for split in source.splits) else source
+        cells = {locate(scan.table.io, file.location)[1]: (file.version, file.cell) for file in files}
+        return replace(source, cells=cells) if all(split.path in cells for split in source.splits) else source
 
     def _approved_hot_keys(self) -> "HotKeys | None":
         """The reviewed sets of the join's keys, on either side. The version is that of the first."""

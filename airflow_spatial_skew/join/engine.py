@@ -24,7 +24,7 @@ from airflow_spatial_skew.join.route import GIANT_VERTICES, Router
 from airflow_spatial_skew.join.rows import COPY, Rows, with_roles
 from airflow_spatial_skew.join.sample import MAX_SAMPLE_ROWS, POINT_WKB_BYTES, SAMPLE_ROWS, draw_samples
 from airflow_spatial_skew.join.settle import Claim, Settler, settle_claims
-from airflow_spatial_skew.join.spec import LEFT, RIGHT, JoinSpec, Side
+from airflow_spatial_skew.join.spec import RIGHT, JoinSpec, Side
 from airflow_spatial_skew.join.task import JoinStage, Shared
 from airflow_spatial_skew.model.errors import SpatialSkewError
 from airflow_spatial_skew.model.join_result import InputRecord
@@ -70,7 +70,7 @@ class Join:
             size = wanted
         check_output_size(cluster.context, spec, sources, estimated, self.slots)
         given = HotKeys(spec.options.hot_keys) if spec.options.hot_keys else hot
-        decision = decide(spec, estimated, self.slots, given, self._laid_out())
+        decision = decide(spec, estimated, self.slots, given, self._laid_out)
         self.plan, self.record = decision.plan, decision.record
         self.warnings += decision.warnings
         log.info("Strategy %s with %d tasks: %s.", self.record.strategy, self.record.tasks, self.record.reason)
@@ -103,11 +103,10 @@ class Join:
         return partials.mapPartitions(lambda parcels: deliver(aggregator.totals(parcels)))
 
     def _laid_out(self) -> FileCells | None:
-        if self.spec.options.grid != "kdbtree" or self.spec.options.distance_unit == "meters":
-            return None
-        for side in sorted((LEFT, RIGHT), key=lambda side: -self.samples[side].total_bytes):
-            if isinstance(source := self.sources[side], FileSource) and source.places:
-                return FileCells.of(self.spec, side, source)
+        for side in sorted(self.spec.sides, key=lambda side: -self.samples[side.number].total_bytes):
+            if isinstance(source := self.sources[side.number], FileSource) and source.cells:
+                sample = self.samples[side.number]
+                return FileCells.survey(self.cluster.context, self.spec, side, source, sample, self._read_tasks(side))
         return None
 
     def _joined(self, deliver: Deliver[T]) -> "RDD[T]":

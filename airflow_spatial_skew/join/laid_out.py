@@ -1,45 +1,66 @@
 """A side whose files are already grouped by place. Tasks read its cells themselves, and it is never shuffled."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+from pyspark import SparkContext
 
-from airflow_spatial_skew.cluster.sources import FileSource
+from airflow_spatial_skew.cluster.sources import FileSource, as_rdd
 from airflow_spatial_skew.geometry.compiled import Floats, Ints
 from airflow_spatial_skew.geometry.index import BoxIndex, Pairs
-from airflow_spatial_skew.join.rows import SOLE, Rows, relation_of, with_roles
-from airflow_spatial_skew.join.spec import RIGHT, JoinSpec
-from airflow_spatial_skew.model.errors import SpatialSkewError
-from airflow_spatial_skew.tables.splits import Split, SplitReader, deal_evenly
+from airflow_spatial_skew.join.rows import SOLE, Rows, with_roles
+from airflow_spatial_skew.join.sample import Sample
+from airflow_spatial_skew.join.spec import JoinSpec, Side
+from airflow_spatial_skew.tables.splits import Chunk, Split, SplitReader, deal_evenly
+
+PATCHES_ACROSS = 256
 
 
 @dataclass(frozen=True)
 class FileCells:
-    """Cells may overlap. Each row of this side is in one of them, so each pair is found once."""
+    """Each row of this side is in one cell, so each pair is found once.
+
+    A cell is a run of the layout's grid, and its one box can span a continent. So its rows are covered by patches.
+    """
 
     spec: JoinSpec
     side: int
     files: SplitReader
     splits: Sequence[Sequence[Split]]
-    extents: Floats
-    """Around all shapes of each cell; NaN if it has none."""
+    patches: Floats
+    patch_cells: Ints
 
     @classmethod
-    def of(cls, spec: JoinSpec, side: int, source: FileSource) -> "FileCells":
+    def survey(
+        cls, context: SparkContext, spec: JoinSpec, side: Side, source: FileSource, sample: Sample, tasks: int
+    ) -> "FileCells":
         groups: dict[object, list[Split]] = {}
         for split in source.splits:
-            groups.setdefault(source.places[split.path].cell, []).append(split)
-        extents = np.full((len(groups), 4), np.nan)
-        for cell, splits in enumerate(groups.values()):
-            if boxes := [box for split in splits if (box := source.places[split.path].box)]:
-                extents[cell] = [*np.min(boxes, axis=0)[:2], *np.max(boxes, axis=0)[2:]]
-        return cls(spec, side, source.files, list(groups.values()), extents)
+            groups.setdefault(source.cells[split.path], []).append(split)
+        corners, located = sample.boxes[sample.usable, :2].clip(-1e300, 1e300), replace(side, carried=())
+        step = (float(np.ptp(corners, axis=0).max()) if len(corners) else 0) / PATCHES_ACROSS or 1
+
+        def cover(chunks: Iterator[Chunk]) -> Iterator[tuple[int, Floats]]:
+            return ((chunk.part, _patches(Rows.read(spec, located, chunk).boxes, step)) for chunk in chunks)
+
+        found = as_rdd(context, source.map(side.located_by, cover, tasks)).collect()
+        patches = np.concatenate([np.empty((0, 4)), *(boxes for _, boxes in found)])
+        parts = np.repeat(np.array([part for part, _ in found], int), [len(boxes) for _, boxes in found])
+        cells = cls(spec, side.number, source.files, list(groups.values()), patches, parts)
+        return replace(cells, patch_cells=cells.holding(parts))
 
     def __len__(self) -> int:
         return len(self.splits)
+
+    @property
+    def extents(self) -> Floats:
+        extents = np.full((len(self), 4), np.nan)
+        np.fmin.at(extents[:, :2], self.patch_cells, self.patches[:, :2])
+        np.fmax.at(extents[:, 2:], self.patch_cells, self.patches[:, 2:])
+        return extents
 
     def holding(self, parts: Ints) -> Ints:
         """The cell of each of these splits."""
@@ -50,26 +71,35 @@ class FileCells:
 
     def reached_by(self, boxes: Floats) -> Pairs:
         """Each row with each cell that its box touches, by row. With none, it gets the number after the last cell."""
-        found = [np.array(pairs) for pairs in BoxIndex(boxes).overlaps(self._index)]
-        rows, cells = np.concatenate([np.empty((2, 0), np.int32), *found], axis=1)
-        lone = np.flatnonzero(np.bincount(rows, minlength=len(boxes)) == 0)
-        rows, cells = np.concatenate([rows, lone]), np.concatenate([cells, np.full(len(lone), len(self))])
-        order = np.argsort(rows)
-        return rows[order], cells[order]
+        width, lone, codes = len(self) + 1, np.ones(len(boxes), bool), []
+        for rows, patches in BoxIndex(boxes).overlaps(self._index):
+            lone[rows] = False
+            codes.append(np.unique(rows.astype(np.int64) * width + self.patch_cells[patches]))
+        rows, cells = np.divmod(np.unique(np.concatenate([*codes, np.flatnonzero(lone) * width + len(self)])), width)
+        return rows, cells
 
     def read(self, cell: int, bucket: int, buckets: int) -> list[pa.Table]:
-        side, splits, tables = self.spec.sides[self.side], self.splits[cell], []
-        for split in deal_evenly(splits, np.array([split.size for split in splits], float), buckets)[bucket]:
-            for chunk in self.files.read(split, side.read):
-                rows, (low, high) = Rows.read(self.spec, side, chunk), self.extents[cell].reshape(2, 2)
-                boxes = rows.shapes.boxes
-                if not (np.isnan(boxes[:, 0]) | ((boxes[:, :2] >= low) & (boxes[:, 2:] <= high)).all(axis=1)).all():
-                    raise SpatialSkewError(f"{split.path} has shapes outside its recorded box. Rewrite the layout.")
-                tables.append(with_roles(side, rows.table, chunk.ids, SOLE))
-        return tables
+        side, splits = self.spec.sides[self.side], self.splits[cell]
+        mine = deal_evenly(splits, np.array([split.size for split in splits], float), buckets)[bucket]
+        chunks = (chunk for split in mine for chunk in self.files.read(split, side.read))
+        return [
+            with_roles(side, Rows.read(self.spec, side, chunk, checked=True).table, chunk.ids, SOLE) for chunk in chunks
+        ]
 
     @cached_property
     def _index(self) -> BoxIndex:
-        relation = relation_of(self.spec)
-        assert relation is not None
-        return BoxIndex(relation.grown(self.extents.clip(-1e300, 1e300)) if self.side == RIGHT else self.extents)
+        return BoxIndex(self.patches)
+
+
+def _patches(boxes: Floats, step: float) -> Floats:
+    """One box around the rows of each square. They come sorted by place, so their runs are merged first."""
+    boxes = boxes[~np.isnan(boxes[:, 0])] if np.isnan(boxes[:, 0]).any() else boxes
+    for is_sorted in (False, True) if len(boxes) else ():
+        squares = np.floor(boxes[:, 0] / step) * (4 * PATCHES_ACROSS) + np.floor(boxes[:, 1] / step)
+        if is_sorted:
+            order = np.argsort(squares)
+            boxes, squares = boxes[order], squares[order]
+        starts = np.flatnonzero(np.concatenate([[True], squares[1:] != squares[:-1]]))
+        merges = (np.minimum, np.minimum, np.maximum, np.maximum)
+        boxes = np.column_stack([merge.reduceat(boxes[:, edge], starts) for edge, merge in enumerate(merges)])
+    return boxes

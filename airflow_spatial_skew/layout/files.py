@@ -131,18 +131,8 @@ def tally(pairs: Iterator[tuple[Any, int]]) -> Counter[Any]:
     return totals
 
 
-def trusted_boxes(scan: Scan) -> dict[str, Box | None]:
-    """By location, a box around all shapes of each file that we wrote, or None if it has no usable shape.
-
-    The boxes are rounded outward to 32-bit floats. Files that are left out may hold anything.
-    """
-    if Layout.of(scan.table.metadata) is None:
-        return {}
-    return {file.location: file.box for file in Inventory.of(scan).files if file.ours}
-
-
 def laid_out_geometry(table: Table) -> str | None:
-    """The geometry that the trusted boxes describe, as `GeometryColumn.name`."""
+    """The geometry that the table is laid out by, as `GeometryColumn.name`."""
     layout = Layout.of(table.metadata)
     return layout.geometry(".".join(table.name())).name if layout else None
 
