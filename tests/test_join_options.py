@@ -158,6 +158,8 @@ def test_the_command_explains_joins_and_refuses(tables):
 
     joined = tables.json("join", left, right, out, "--how", "LEFT", "--columns", "id, id_right")
     assert tables.rows(out) == {(0, 0): 1, (1, None): 1}
+    first = joined["stages"][0]["tasks"][0]  # It waited for the kernel to load, which must not look like skew.
+    assert 0 < first["setup_seconds"] <= first["seconds"]
     assert tables.command("check", joined["run_id"]).returncode == 0
     assert tables.command("check", out, "--max-ratio", "1", "--min-excess-seconds", "0").returncode == 1
 
