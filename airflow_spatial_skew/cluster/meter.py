@@ -104,7 +104,8 @@ class Watch:
         writer = jvm.org.apache.spark.status.api.v1.JacksonMessageWriter().mapper()
         no_quantiles = self._context._gateway.new_array(jvm.double, 0)  # type: ignore[union-attr]
         replies = (store.stageData(stage, True, jvm.java.util.ArrayList(), False, no_quantiles) for stage in stage_ids)
-        stages = (read_stage(json.loads(writer.writeValueAsString(reply))) for reply in replies)
+        # In a long session, the store forgets skipped stages first, even those of a job that has just run.
+        stages = (read_stage(json.loads(writer.writeValueAsString(each))) for each in replies if not each.isEmpty())
         return [stage for stage in stages if stage.tasks]
 
 
