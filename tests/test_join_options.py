@@ -145,7 +145,7 @@ def test_the_function_can_record_a_run_in_the_sessions_catalog(bench):
     names = {"subject": "my.output", "catalog": "embedded", "state_namespace": bench.lake.state_namespace}
     with recorded_spatial_join(left, right, left_where="id > 1", **names) as joined:
         assert joined.count() == 7
-    assert bench.json("check", "my.output", "--min-excess-seconds", 600)["ratio"] >= 1
+    assert bench.json("check", "my.output")["balanced"]
 
 
 def test_the_command_explains_joins_and_refuses(tables):
