@@ -1,8 +1,7 @@
-"""The same `intersects` join by other means. Usage: function|sedonadb FOLDER LEFT RIGHT COLUMNS"""
+"""The same `intersects` join by other means. Usage: function|sedonadb LEFT RIGHT COLUMNS"""
 
 import sys
 import tempfile
-from pathlib import Path
 
 from airflow_spatial_skew.store.catalog import CatalogSpec, Lake
 
@@ -13,7 +12,7 @@ def function(lake, left, right, columns):
 
     spark = Job(lake, jars=frozenset({"iceberg"})).spark
     joined = spatial_join(spark.table(f"lake.{left}"), spark.table(f"lake.{right}"), columns=columns)
-    joined.writeTo("lake.bench.alternative").createOrReplace()
+    joined.writeTo("lake.bench.ours").createOrReplace()
 
 
 def sedonadb(lake, left, right, columns):
@@ -31,8 +30,5 @@ def sedonadb(lake, left, right, columns):
 
 
 if __name__ == "__main__":
-    means, folder, *arguments = sys.argv[1:]
-    properties = {"type": "sql", "uri": f"sqlite:///{folder}/catalog.db", "warehouse": Path(folder).as_uri()}
-    {"function": function, "sedonadb": sedonadb}[means](
-        Lake(CatalogSpec(name="lake", properties=properties)), *arguments
-    )
+    means, *arguments = sys.argv[1:]
+    {"function": function, "sedonadb": sedonadb}[means](Lake(CatalogSpec.named("lake")), *arguments)

@@ -1,114 +1,69 @@
 """Whole `spatial-skew join` processes against whole Sedona or Spark processes, with equal rows required.
 
 python benchmarks/joins.py FOLDER --cases lines sorted     against Sedona, at the best of a few settings
-python benchmarks/joins.py FOLDER --cases dense --only -- --partitions 64     ours alone, with more options
+python benchmarks/joins.py FOLDER --cases dense --sides ours -- --partitions 64     ours alone, with more options
+
+The latest run of each kind is kept in results.json beside the inputs, and ours is compared with what is there.
 """
 
 import argparse
 import heapq
 import json
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import psutil
+from cases import CASES
 from workloads import Workloads
 
+from airflow_spatial_skew.metrics.eventlog import read_log
 
-class Case(NamedTuple):
-    left: str
-    right: str
-    baselines: list[str]
-    """Each is grid:partitions:indexed side, or `aqe` for Spark's own equi-join."""
-    columns: str = "id,speed,id_right"
-    options: tuple[str, ...] = ()
-    test: str = "ST_Intersects(l.g, r.g)"
+HERE = Path(__file__).parent
+MEANS = ["ours", "theirs", "function", "sedonadb"]
 
 
-WIDE = ["id", "h3_r5", "speed", *(f"number{at}" for at in range(20)), *(f"text{at}" for at in range(6)), "id_right"]
-NEAR = ("--predicate", "dwithin", "--distance", "0.0005", "--distance-unit", "crs")
-TREES = ["quadtree:64:right", "kdbtree:16:right", "quadtree:64:left"]
-CASES = {
-    "dense": Case("pings", "districts", TREES),
-    "stacked": Case("pings_stacked", "districts", ["equalgrid:200:right"]),
-    "polygons": Case("buildings", "parcels", TREES, "id,id_right"),
-    "giants": Case("pings", "zones", ["kdbtree:16:right"]),
-    "wide": Case("pings_wide", "districts", TREES, ",".join(WIDE)),
-    "lines": Case("roads", "districts", TREES, "id,id_right"),
-    "dwithin": Case("pings", "stops", TREES, options=NEAR, test="ST_DWithin(l.g, r.g, 0.0005D)"),
-    "self": Case("parcels", "parcels", TREES, "id,id_right"),
-    "small_left": Case("districts_few", "pings", ["quadtree:16:left", "kdbtree:16:left"], "id,id_right"),
-    "sorted": Case("pings_sorted", "districts", TREES),
-    "even": Case("pings_even", "districts_even", TREES),
-    "tiny": Case("pings_few", "districts_few", ["kdbtree:2:right"]),
-    "keys": Case("pings_stacked", "cells", ["aqe"], options=("--on", "h3_r5"), test="l.h3_r5 = r.h3_r5"),
-}
-AQE = {
-    "spark.sql.shuffle.partitions": 16,
-    "spark.sql.join.preferSortMergeJoin": "false",
-    "spark.sql.adaptive.maxShuffledHashJoinLocalMapThreshold": "64m",
-    "spark.sql.adaptive.advisoryPartitionSizeInBytes": "16m",
-    "spark.sql.adaptive.skewJoin.skewedPartitionFactor": 2,
-    "spark.sql.adaptive.skewJoin.skewedPartitionThresholdInBytes": "16m",
-}
-
-
-def timed(line, env=None):
-    start = time.perf_counter()
-    done = subprocess.run(list(map(str, line)), env=env, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr[-3000:])
-    return time.perf_counter() - start, done.stdout
+def timed(line, env, limit=None):
+    """Seconds and standard output, or None once the process has lost to the limit."""
+    start, pipes = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(list(map(str, line)), env=env, text=True, start_new_session=True, **pipes) as process:
+        try:
+            printed, errors = process.communicate(timeout=limit)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            seconds = time.perf_counter() - start
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        sys.exit(errors[-3000:])
+    return seconds, printed
 
 
 @contextmanager
 def peak_memory():
-    done, totals = threading.Event(), [0]
+    done, totals, workers = threading.Event(), [0], [0]
 
     def watch():
         while not done.wait(0.2):
             with suppress(psutil.NoSuchProcess):
-                totals.append(sum(child.memory_info().rss for child in psutil.Process().children(recursive=True)))
+                children = psutil.Process().children(recursive=True)
+                totals.append(sum(child.memory_info().rss for child in children))
+                # Mapped files are left out: the system takes those pages back when it needs them.
+                own = (child.memory_info() for child in children if "daemon" in " ".join(child.cmdline()[-2:]))
+                workers.extend(memory.rss - memory.shared for memory in own)
 
     threading.Thread(target=watch, daemon=True).start()
     yield
     done.set()
-    print(f"peak memory {max(totals) / 1e9:.1f} GB")
-
-
-def run_ours(inputs, case, more):
-    line = [
-        "spatial-skew",
-        "join",
-        inputs.table(case.left),
-        inputs.table(case.right),
-        "bench.ours",
-        "--catalog",
-        "lake",
-    ]
-    seconds, printed = timed([*line, "--columns", case.columns, "--json", *case.options, *more], inputs.environment)
-    return seconds, json.loads(printed)
-
-
-def run_theirs(inputs, case, baseline, events):
-    # Sedona is far faster on giants that were cut beforehand. That cutting is not timed.
-    right, distinct = ("zones_cut", "DISTINCT") if case.right == "zones" else (case.right, "")
-    shape = "" if baseline == "aqe" else ", ST_GeomFromWKB(geom_wkb) AS g"
-    kept = ", ".join("r.id AS id_right" if name == "id_right" else f"l.{name}" for name in case.columns.split(","))
-    sides = [f"(SELECT *{shape} FROM lake.{inputs.table(short)})" for short in (case.left, right)]
-    query = f"SELECT {distinct} {kept} FROM {sides[0]} l JOIN {sides[1]} r ON {case.test}"
-    names = (f"spark.sedona.join.{name}" for name in ("gridtype", "numpartition", "indexbuildside"))
-    settings = AQE if baseline == "aqe" else dict(zip(names, baseline.split(":"), strict=True))
-    if case.left == "districts_few":
-        settings["spark.sedona.join.spatitionside"] = "right"
-    settings = settings | {"spark.eventLog.enabled": "true", "spark.eventLog.dir": events.as_uri()}
-    line = [sys.executable, Path(__file__).with_name("sedona_baseline.py"), inputs.folder, query]
-    return timed([*line, *(f"{key}={value}" for key, value in settings.items())])[0]
+    print(f"peak memory {max(totals) / 1e9:.1f} GB in all, {max(workers) / 1e9:.2f} GB in one Python worker")
 
 
 def fingerprint(inputs, name):
@@ -116,30 +71,58 @@ def fingerprint(inputs, name):
     rows = inputs.catalog.load_table(name).scan(selected_fields=("id", "id_right")).to_arrow()
     inputs.catalog.purge_table(name)
     left, right = (column.fill_null(-1).to_numpy().astype(np.uint64) for column in rows.columns)
-    return rows.num_rows, int(((left * np.uint64(0x9E3779B97F4A7C15) + right) ** np.uint64(3)).sum())
+    return [rows.num_rows, int(((left * np.uint64(0x9E3779B97F4A7C15) + right) ** np.uint64(3)).sum())]
 
 
-def stage_figures(seconds):
-    """With the stage's length on larger clusters, projected from these task times."""
-
-    def projected(cores):
-        free = [0.0] * cores
-        for task in seconds:
-            heapq.heapreplace(free, free[0] + task)
-        return max(free)
-
-    return (
-        f"{len(seconds)} tasks, slowest {max(seconds):.2f} s, {max(seconds) / np.median(seconds):.2f}x the median; "
-        f"projected on 16 and 128 cores: {projected(16):.2f} s, {projected(128):.2f} s"
-    )
+def run_ours(inputs, case, more):
+    line = ["spatial-skew", "join", inputs.table(case.left), inputs.table(case.right), "bench.ours"]
+    line += ["--catalog", "lake", "--columns", case.columns, "--json", *case.options, *more]
+    seconds, printed = timed(line, inputs.environment)
+    stage = next(stage for stage in json.loads(printed)["stages"] if stage["is_join"])
+    tasks = [task["seconds"] - task["setup_seconds"] for task in stage["tasks"]]
+    return {"seconds": seconds, "rows": fingerprint(inputs, "bench.ours"), "tasks": tasks}
 
 
-def their_tasks(events):
-    from airflow_spatial_skew.metrics.eventlog import read_log
+def run_alternative(inputs, case, means):
+    line = [sys.executable, HERE / "alternatives.py", means, inputs.table(case.left), inputs.table(case.right)]
+    seconds, _ = timed([*line, case.columns], inputs.environment)
+    return {"seconds": seconds} | ({"rows": fingerprint(inputs, "bench.ours")} if means == "function" else {})
 
-    stages = read_log(str(max(events.iterdir(), key=lambda log: log.stat().st_mtime))).stages
-    stage = max(stages, key=lambda stage: (stage.is_join, stage.stage_id))
-    return [task.seconds for task in stage.tasks]
+
+def run_theirs(inputs, name):
+    """The fastest of the case's settings. Each is stopped once it is slower than the best so far."""
+    case, best = CASES[name], {"seconds": None}
+    for short in (case.left, "zones_cut" if case.right == "zones" else case.right):
+        inputs.table(short)
+    for baseline in case.baselines:
+        with tempfile.TemporaryDirectory() as events:
+            line = [sys.executable, HERE / "sedona_baseline.py", name, baseline, events]
+            if done := timed(line, inputs.environment | {"SPARK_LOCAL_DIRS": events}, best["seconds"]):
+                stages = read_log(str(next(Path(events).glob("*local-*")))).stages
+                stage = max(stages, key=lambda stage: (stage.is_join, stage.stage_id))
+                best = {"seconds": done[0], "rows": fingerprint(inputs, "bench.theirs"), "setting": baseline}
+                best["tasks"] = [task.seconds for task in stage.tasks]
+    return best
+
+
+def projected(tasks, cores):
+    """The stage's length if these tasks, in their order, had that many cores."""
+    free = [0.0] * cores
+    for seconds in tasks:
+        heapq.heapreplace(free, free[0] + seconds)
+    return max(free)
+
+
+def describe(run, theirs):
+    words = [f"{run['seconds']:.1f} s", run.get("setting")]
+    if theirs and run is not theirs:
+        words.append(f"{theirs['seconds'] / run['seconds']:.2f}x as fast as theirs")
+        words.append("rows" in run and ("equal rows" if run["rows"] == theirs["rows"] else "THE ROWS DIFFER"))
+    if tasks := run.get("tasks"):
+        words.append(f"{run['rows'][0]:,} rows, {len(tasks)} tasks, slowest {max(tasks):.2f} s")
+        words.append(f"{max(tasks) / np.median(tasks):.2f}x the median")
+        words.append(f"projected on 16 and 128 cores {projected(tasks, 16):.2f} s and {projected(tasks, 128):.2f} s")
+    return ", ".join(filter(None, words))
 
 
 def main():
@@ -148,44 +131,26 @@ def main():
     parser.add_argument("--scale", type=float, default=4, help="1 is 5 million points")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--baselines", type=int, default=3, help="how many of Sedona's settings to try")
-    parser.add_argument("--also", nargs="+", choices=["function", "sedonadb"], default=[], help="other means to time")
-    parser.add_argument("--memory", action="store_true", help="print the peak memory of all our processes together")
-    parser.add_argument("--only", action="store_true", help="run no baseline")
+    parser.add_argument("--sides", nargs="+", choices=MEANS, default=["theirs", "ours"], help="who runs")
+    parser.add_argument("--memory", action="store_true", help="print the peak memory of each run")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args, more = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
     inputs = Workloads(args.folder, args.scale, args.seed)
-    (events := inputs.folder / "events").mkdir(exist_ok=True)
+    kept = inputs.folder / "results.json"
+    results = json.loads(kept.read_text()) if kept.exists() else {}
     for name in args.cases:
-        with peak_memory() if args.memory else nullcontext():
-            seconds, run = run_ours(inputs, CASES[name], more)
-        found = fingerprint(inputs, "bench.ours")
-        tasks = [
-            task["seconds"] - task["setup_seconds"]
-            for each in run["stages"]
-            if each["is_join"]
-            for task in each["tasks"]
-        ]
-        print(
-            f"{name} {' '.join(more)}: {found[0]:,} rows, {run['plan']['strategy']}, {seconds:.1f} s;",
-            stage_figures(tasks),
-            flush=True,
-        )
-        for means in args.also:
-            case, script = CASES[name], Path(__file__).with_name("alternatives.py")
-            tables = inputs.table(case.left), inputs.table(case.right)
-            print(
-                f"  {means}: {timed([sys.executable, script, means, inputs.folder, *tables, case.columns])[0]:.1f} s",
-                flush=True,
-            )
-        for baseline in [] if args.only else CASES[name].baselines[: args.baselines]:
-            theirs = run_theirs(inputs, CASES[name], baseline, events)
-            same = "equal rows" if fingerprint(inputs, "bench.theirs") == found else "THE ROWS DIFFER"
-            print(
-                f"  {baseline}: {theirs:.1f} s, {theirs / seconds:.1f}x ours, {same};",
-                stage_figures(their_tasks(events)),
-                flush=True,
-            )
+        runs = results.setdefault(name, {})
+        for means in args.sides:
+            label = " ".join([means, *more]) if means == "ours" else means
+            with peak_memory() if args.memory else suppress():
+                if means == "theirs":
+                    runs[label] = run_theirs(inputs, name)
+                elif means == "ours":
+                    runs[label] = run_ours(inputs, CASES[name], more)
+                else:
+                    runs[label] = run_alternative(inputs, CASES[name], means)
+            kept.write_text(json.dumps(results))
+            print(f"{name}, {label}: {describe(runs[label], runs.get('theirs'))}", flush=True)
 
 
 if __name__ == "__main__":

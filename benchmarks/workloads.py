@@ -105,11 +105,15 @@ class Workloads:
     def __init__(self, root, scale, seed):
         self.folder, self.scale, self.seed = root.resolve() / f"scale-{scale:g}-seed-{seed}", scale, seed
         self.folder.mkdir(parents=True, exist_ok=True)
-        properties = {"type": "sql", "uri": f"sqlite:///{self.folder}/catalog.db", "warehouse": self.folder.as_uri()}
-        self.environment = os.environ | {
-            f"PYICEBERG_CATALOG__LAKE__{key.upper()}": properties[key] for key in properties
+        self.properties = {
+            "uri": f"sqlite:///{self.folder}/catalog.db",
+            "warehouse": self.folder.as_uri(),
+            "type": "sql",
         }
-        self.catalog = load_catalog("lake", **properties)
+        self.environment = os.environ | {
+            f"PYICEBERG_CATALOG__LAKE__{key.upper()}": value for key, value in self.properties.items()
+        }
+        self.catalog = load_catalog("lake", **self.properties)
         self.catalog.create_namespace_if_not_exists("bench")
 
     def table(self, short):

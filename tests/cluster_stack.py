@@ -1,4 +1,4 @@
-"""The production topology as local processes: PostgreSQL, an S3 store, and a Spark master with two workers."""
+"""The production topology as local processes: PostgreSQL, S3, a Spark master, two workers and a History Server."""
 
 import json
 import os
@@ -16,7 +16,7 @@ import psycopg
 import pytest
 from airflow_server import free_port
 from pyarrow.fs import S3FileSystem
-from support import ROOT
+from support import LIGHT_JVM, ROOT
 
 from airflow_spatial_skew.cluster.settings import spark_home
 from airflow_spatial_skew.store.catalog import CatalogSpec
@@ -69,6 +69,37 @@ class Server:
             wait(self.ready, self.log)
 
 
+def spark_daemon(log, kind, arguments, ready, options="", env=None):
+    env = {
+        "SPARK_LOCAL_IP": "127.0.0.1",
+        "SPARK_DAEMON_MEMORY": "512m",
+        "SPARK_DAEMON_JAVA_OPTS": f"{LIGHT_JVM} -Dspark.master.rest.enabled=false {options}",
+        "SPARK_HOME": str(spark_home()),
+        "SPARK_SCALA_VERSION": "2.13",
+    } | (env or {})
+    line = [spark_home() / "bin/spark-class", f"org.apache.spark.deploy.{kind}", *arguments]
+    return Server(log, line, ready, env=os.environ | env)
+
+
+@contextmanager
+def running_history_server(events, port, applications):
+    """Its address, once it lists that many applications."""
+    address = f"http://127.0.0.1:{port}"
+
+    def ready():
+        listed = httpx.get(f"{address}/api/v1/applications", timeout=60, trust_env=False)
+        return listed.is_success and len(listed.json()) >= applications
+
+    options = f"-Dspark.history.fs.logDirectory={events} -Dspark.history.ui.port={port}"
+    server = spark_daemon(events.with_suffix(".history.log"), "history.HistoryServer", [], ready, options)
+    server.start()
+    try:
+        wait(ready, server.log)
+        yield address
+    finally:
+        server.stop()
+
+
 class Stack:
     def __init__(self, folder):
         self.folder, self.events = folder, folder / "events"
@@ -94,8 +125,19 @@ class Stack:
             "spark.eventLog.enabled": "true",
             "spark.eventLog.compress": "false",
             "spark.eventLog.dir": self.events.as_uri(),
-            "spark.driver.defaultJavaOptions": "-XX:TieredStopAtLevel=1",
-            "spark.executor.defaultJavaOptions": "-XX:TieredStopAtLevel=1",
+            "spark.executor.defaultJavaOptions": LIGHT_JVM,
+        }
+
+    def airflow_environment(self):
+        """Its database and connections, and Spark's defaults, as docker-compose.yml sets them."""
+        with psycopg.connect(self.database_url, autocommit=True) as database:
+            database.execute("CREATE DATABASE airflow")
+        (self.folder / "spark-defaults.conf").write_text("".join(f"{key} {self.conf[key]}\n" for key in self.conf))
+        return {
+            "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": self.catalog.properties["uri"].rpartition("/")[0] + "/airflow",
+            "AIRFLOW_CONN_LAKE": json.dumps({"conn_type": "iceberg", "extra": self.catalog.properties}),
+            "AIRFLOW_CONN_CLUSTER": json.dumps({"conn_type": "spark", "host": self.master}),
+            "SPARK_CONF_DIR": str(self.folder),
         }
 
     def _postgres(self):
@@ -153,25 +195,14 @@ class Stack:
     def _standalone(self):
         port, ui = free_port(), free_port()
         self.master, self.master_ui = f"spark://127.0.0.1:{port}", f"http://127.0.0.1:{ui}"
-        options = "-XX:TieredStopAtLevel=1 -Dspark.master.rest.enabled=false"
-        env = os.environ | {
-            "SPARK_LOCAL_IP": "127.0.0.1",
-            "SPARK_DAEMON_MEMORY": "256m",
-            "SPARK_DAEMON_JAVA_OPTS": options,
-        }
-        env |= {"SPARK_HOME": str(spark_home()), "SPARK_SCALA_VERSION": "2.13"}
 
         def daemon(name, kind, *arguments):
-            line = [
-                spark_home() / "bin/spark-class",
-                f"org.apache.spark.deploy.{kind}",
-                "--host",
-                "127.0.0.1",
-                *arguments,
-            ]
-            local = {"SPARK_LOCAL_DIRS": str(self.folder / f"{name}-scratch")}
-            return Server(
-                self.folder / f"{name}.log", line, lambda: self.status()["aliveworkers"] == 2, env=env | local
+            return spark_daemon(
+                self.folder / f"{name}.log",
+                kind,
+                ["--host", "127.0.0.1", *arguments],
+                lambda: self.status()["aliveworkers"] == 2,
+                env={"SPARK_LOCAL_DIRS": str(self.folder / f"{name}-scratch")},
             )
 
         worker = ["--cores", 1, "--memory", "2g", "--webui-port", 0, self.master]

@@ -22,10 +22,13 @@ os.environ |= {
 }
 (HOME / "dags").mkdir()
 
-from support import Bench  # noqa: E402
+from cluster_stack import running_stack  # noqa: E402
+from support import LIGHT_JVM, Bench  # noqa: E402
 
 from airflow_spatial_skew.jobs.context import Job  # noqa: E402
 from airflow_spatial_skew.store.catalog import CatalogSpec, Lake  # noqa: E402
+
+os.environ["SPARK_SUBMIT_OPTS"] = LIGHT_JVM
 
 
 def pytest_unconfigure():
@@ -72,6 +75,12 @@ def bench(tables, spark):
     """The same, with Spark running for the jobs."""
     tables.spark = spark
     return tables
+
+
+@pytest.fixture(scope="module")
+def stack():
+    with running_stack() as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,8 @@ from airflow_spatial_skew.jobs.runner import execute
 from airflow_spatial_skew.model.join import JoinRequest
 
 ROOT = Path(__file__).parents[1]
+LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+"""Jobs this short never earn back the optimising compiler or a concurrent collector."""
 THROUGH_SPARK = {"spark.spatial_skew.direct": "false", "spark.spatial_skew.localFiles": "false"}
 
 

@@ -96,6 +96,7 @@ def test_a_straggler_fails_the_dag_without_a_retry_and_updates_no_asset(tables):
         ({"right": "no.such"}, "has no table no.such"),
         ({"spark_conn_id": "mistyped"}, "no connection 'mistyped'"),
         ({"iceberg_conn_id": "mistyped"}, "no connection 'mistyped'"),
+        ({"spark_submit": {"executor_memry": "1g"}}, "Did you mean 'executor_memory'"),
         ({"left_geometry": "text"}, "is not WKT"),
     ],
 )

@@ -2,19 +2,18 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import venv
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import shapely
-from airflow_server import running_airflow
-from cluster_stack import DATABASE_SECRET, STORE_SECRET, kill_tree, running_stack, wait
+from cluster_stack import kill_tree, wait
+from manual import samples
 from pyarrow.fs import FileSelector
 from support import Bench, nested_loop, shapes_table
 
@@ -28,12 +27,6 @@ from airflow_spatial_skew.store.runs import Runs
 RNG = np.random.default_rng(0)
 POINTS = [*shapely.points(np.vstack([RNG.uniform(0, 20, (3000, 2)), np.full((2000, 2), 3.0)])), None]
 ZONES = [*shapely.buffer(shapely.points(RNG.uniform(0, 25, (60, 2))), 1), shapely.Point(5, 5).buffer(6, 1000)]
-
-
-@pytest.fixture(scope="module")
-def stack():
-    with running_stack() as running:
-        yield running
 
 
 class Remote(Bench):
@@ -146,92 +139,18 @@ def test_executors_without_our_packages_are_diagnosed_and_auto_uses_sedona(remot
     assert remote.rows(remote.out) == nested_loop(POINTS, ZONES)
 
 
-def test_under_a_scheduler_a_task_is_killed_then_cleared_and_no_secret_leaks(remote, tmp_path):
-    stack, marker = remote.stack, tmp_path / "dags.py"
-    options = {"left": remote.inputs[0], "right": remote.inputs[1], "output": remote.out, "columns": "id,id_right"}
-    options |= {"left_where": "abs(id) >= 0", "mode": "append", "state_namespace": remote.lake.state_namespace}
-    options |= {"iceberg_conn_id": "lake", "spark_conn_id": "cluster", "spark_conf": stack.conf, "on_breach": "warn"}
-    marker.write_text(
-        "from airflow.sdk import DAG\nfrom airflow_spatial_skew.task_groups import BalancedJoinTaskGroup\n"
-        "with DAG('remote') as dag:\n"
-        f"    BalancedJoinTaskGroup('g', history_server_url='http://127.0.0.1:18080', **{options!r})\n"
-    )
-    lineage = tmp_path / "lineage.json"
-    env = {
-        "AIRFLOW_CONN_LAKE": json.dumps({"conn_type": "iceberg", "extra": stack.catalog.properties}),
-        "AIRFLOW_CONN_CLUSTER": json.dumps({"conn_type": "spark", "host": stack.master}),
-        "AIRFLOW__OPENLINEAGE__DISABLED": "false",
-        "AIRFLOW__OPENLINEAGE__EXECUTION_TIMEOUT": "120",
-        "AIRFLOW__OPENLINEAGE__TRANSPORT": json.dumps({"type": "file", "log_file_path": str(lineage), "append": True}),
-    }
-    with running_airflow(tmp_path / "airflow", [marker], env=env) as airflow:
-        run = airflow.trigger("remote")
-        wait(stack.executors, "the executors")
-        ours = [airflow.processes["scheduler"].pid, *(server.process.pid for server in stack.spark)]
-        listing = str(
-            [child.as_dict(["cmdline"]) for pid in ours for child in psutil.Process(pid).children(recursive=True)]
-        )
-        airflow.api("PATCH", f"{run}/taskInstances/g.join", {"new_state": "failed"})
-        wait(lambda: not stack.status()["activeapps"], "the application to end")
-        assert remote.lake.find(remote.out) is None
-        airflow.wait_for_run(run)
-
-        clear = {"dry_run": False, "only_failed": False, "dag_run_id": run.rpartition("/")[2]}
-        for _ in range(2):
-            airflow.api("POST", "/dags/remote/clearTaskInstances", clear)
-            assert airflow.wait_for_run(run) == {"g.join": "success", "g.assert_balanced": "success"}, airflow.logs(
-                "logs/**/*.log"
-            )
-            assert remote.rows(remote.out) == nested_loop(POINTS, ZONES)
-        assert len(remote.lake.table(remote.out).snapshots()) == 2
-        shown = [
-            airflow.api("GET", f"{run}/taskInstances/g.join{part}")
-            for part in ("", "/xcomEntries/return_value", "/links")
-        ]
-
-    record = find_join(remote.lake, remote.out)
-    assert shown[2]["extra_links"]["Spark History Server"].endswith(f"/history/{record.cluster.application_id}")
-    events = [json.loads(line) for line in lineage.read_text().splitlines()]
-    assert record.rows in [
-        each.get("outputFacets", {}).get("outputStatistics", {}).get("rowCount")
-        for event in events
-        for each in event["outputs"]
-    ]
-    assert "balanced_join" in lineage.read_text()
-
-    files = [
-        *tmp_path.glob("airflow/**/*.log"),
-        *stack.events.rglob("events_*"),
-        *stack.folder.glob("*/app-*/*/stderr"),
-        lineage,
-    ]
-    texts = {path: Path(path).read_text() for path in files} | {
-        "listing": listing,
-        "api": str(shown),
-        "record": record.model_dump_json(),
-    }
-    assert any("spark.sql.catalog.lake.jdbc.password" in text for text in texts.values())
-    assert [name for name, text in texts.items() if DATABASE_SECRET in text or STORE_SECRET in text] == []
-
-
 def test_a_platforms_own_session_runs_a_request_and_records_it(bench):
     platform = bench.spark.builder.getOrCreate()
     for key, value in catalog_settings(bench.lake.spec).items():
         platform.conf.set(key, value)
-    left, right = bench.shapes(POINTS), bench.shapes(ZONES)
-    line = ["spatial-skew", "join", left, right, bench.name("out"), "--columns", "id,id_right", "--mode", "append"]
-    line += [
-        "--hosted",
-        "--catalog",
-        "embedded",
-        "--run-id",
-        "manual__1",
-        "--state-namespace",
-        bench.lake.state_namespace,
-    ]
+    for short, side in (("pings", POINTS), ("zones", ZONES)):
+        bench.put(shapes_table(side), short)
+    sample = samples("docs/production.md", "sh", bench)[0].replace("{{ run_id }}", "manual__1")
+    line = shlex.split(sample.replace("--catalog lake", "--catalog embedded"))
+    line += ["--columns", "id,id_right", "--mode", "append", "--state-namespace", bench.lake.state_namespace]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", line)
         main()
         main()
     assert bench.rows(bench.name("out")) == nested_loop(POINTS, ZONES)
-    assert find_join(bench.lake, "manual__1").left.reader == "spark: direct access is off"
+    assert find_join(bench.lake, "pings-manual__1").left.reader == "spark: direct access is off"

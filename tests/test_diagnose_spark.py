@@ -1,18 +1,19 @@
 """Each finding, provoked by a real Spark job and read from its log: as a file, in S3 and from a History Server."""
 
-import os
-import socket
 import subprocess
 import sys
-import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 import pytest
 import requests
 import shapely
+from airflow_server import free_port
+from cluster_stack import running_history_server
 from event_logs import check, compare, diagnose
-from support import load_dag, shapes_table, task_states
+from manual import in_a_dag, run_commands, samples
+from support import shapes_table, task_states
 
 from airflow_spatial_skew.cluster.settings import launch_settings
 from airflow_spatial_skew.jobs import diagnose as jobs
@@ -76,6 +77,12 @@ def test_a_slow_job_is_named_for_what_slows_it(folder, job, kind, words):
     assert ("java_serialisation" in [other.kind for other in findings]) == (job == "java_serialisation")
 
 
+def test_the_manuals_command_finds_the_pile(tables, folder):
+    command = samples("docs/diagnose.md", "console")[0].splitlines()[0].removeprefix("$ ")
+    [done] = run_commands(tables, command.replace("/var/spark-events", str(folder)))
+    assert (done.exit_code, done.stdout[:6]) == (0, "pile (")
+
+
 def test_the_joins_stage_is_found_in_every_codec_with_all_its_rows(logs):
     jobs = {"town_on_a_grid": "lz4", "town_on_the_other_side": "lzf", "pile": "snappy", "dense_region": "zstd"}
     for job, codec in jobs.items():
@@ -104,34 +111,10 @@ def test_compare_pairs_the_joins_of_two_real_runs(logs):
     assert compare(logs["even_work"], logs["two_tasks"]).cluster_differs
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 @pytest.fixture(scope="module")
 def history_server(folder, logs):
-    port = free_port()
-    options = f"-Dspark.history.fs.logDirectory={folder} -Dspark.history.ui.port={port} -XX:TieredStopAtLevel=1"
-    environment = os.environ | {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_HISTORY_OPTS": options}
-    command = ["spark-class", "org.apache.spark.deploy.history.HistoryServer"]
-    server = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    address = f"http://127.0.0.1:{port}"
-
-    def listed():
-        try:
-            return len(requests.get(f"{address}/api/v1/applications", timeout=60).json())
-        except requests.RequestException:
-            return 0
-
-    try:
-        while listed() < len(logs):
-            assert server.poll() is None
-            time.sleep(0.3)
+    with running_history_server(folder, free_port(), len(logs)) as address:
         yield address
-    finally:
-        server.kill()
-        server.wait()
 
 
 def test_a_history_server_gives_the_same_diagnosis_as_the_file(history_server, logs):
@@ -197,39 +180,26 @@ def test_our_own_runs_are_diagnosed_checked_and_compared(bench):
 
 
 @pytest.mark.usefixtures("airflow_database")
-def test_the_assertion_and_the_diagnosis_follow_a_stock_spark_submit(tmp_path, monkeypatch):
+def test_the_assertion_and_the_diagnosis_follow_a_stock_spark_submit(tables, tmp_path, monkeypatch):
     (tmp_path / "logs").mkdir()
-    (tmp_path / "job.py").write_text(
+    (tmp_path / "join.py").write_text(
         "import time\nfrom pyspark import SparkContext\n"
         "SparkContext().parallelize(range(24), 24).foreach(lambda number: time.sleep(8 * (number == 20)))\n"
     )
-    monkeypatch.setenv("AIRFLOW_CONN_HERE", '{"conn_type": "spark", "host": "local[2]"}')
+    monkeypatch.setenv("AIRFLOW_CONN_SPARK_DEFAULT", '{"conn_type": "spark", "host": "local[2]"}')
     monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
-    conf = {"spark.eventLog.enabled": "true", "spark.eventLog.dir": f"{tmp_path}/logs", "spark.ui.enabled": "false"}
-    dag = load_dag(f"""
-        from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
-        from airflow.sdk import DAG
-        from airflow_spatial_skew.operators import AssertBalancedOperator, DiagnoseOperator
-
-        with DAG("stock", params={{"job": "nightly"}}) as dag:
-            job = SparkSubmitOperator(
-                task_id="job", conn_id="here", application="{tmp_path}/job.py", name="nightly", conf={conf!r}
-            )
-            log = {{"event_log": "{tmp_path}/logs", "application": "{{{{ params.job }}}}"}}
-            job >> AssertBalancedOperator(task_id="warn", on_breach="warn", **log)
-            job >> AssertBalancedOperator(task_id="fail", retries=2, **log) >> DiagnoseOperator(
-                task_id="why", trigger_rule="all_done", **log
-            )
-    """)
-    gauges = []
+    monkeypatch.chdir(tmp_path)
+    sample = samples("docs/diagnose.md", "python")[0].replace("s3a://logs/spark", f"{tmp_path}/logs")
+    warn = 'join >> AssertBalancedOperator(task_id="warn", on_breach="warn", **log)'
+    dag, gauges = in_a_dag(tables, sample + warn, retries=2), []
     monkeypatch.setattr("airflow_spatial_skew.operators.metrics.stats.gauge", lambda *gauge: gauges.append(gauge))
 
-    run = dag.test()
+    run = dag.test(logical_date=datetime(2026, 3, 1, tzinfo=UTC))
 
-    assert task_states(run) == {"job": "success", "warn": "success", "fail": "failed", "why": "success"}
-    failed = run.get_task_instance("fail")
-    verdict, found = failed.xcom_pull("fail"), failed.xcom_pull("why")
+    assert task_states(run) == {"join": "success", "warn": "success", "balanced": "failed", "why": "success"}
+    failed = run.get_task_instance("balanced")
+    verdict, found = failed.xcom_pull("balanced"), failed.xcom_pull("why")
     assert (failed.try_number, verdict["balanced"]) == (1, False)
-    assert ("spatial_skew.balance_ratio.nightly", verdict["ratio"]) in gauges
+    assert ("spatial_skew.balance_ratio.pings-2026-03-01", verdict["ratio"]) in gauges
     assert found["findings"][0]["evidence"].startswith("Partition 20 ")
     assert not found["findings"][0]["is_skew"]

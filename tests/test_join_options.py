@@ -13,6 +13,7 @@ from support import nested_loop, shapes_table
 from test_join_properties import lattice_shape
 
 from airflow_spatial_skew import recorded_spatial_join, spatial_join
+from airflow_spatial_skew.cluster.meter import Watch
 from airflow_spatial_skew.jobs.check import find_join
 from airflow_spatial_skew.model.errors import BadInput
 
@@ -167,3 +168,18 @@ def test_the_command_explains_joins_and_refuses(tables):
     assert (refused.returncode, refused.stdout, "Traceback" in refused.stderr) == (2, "", False)
     no_java = tables.command("join", left, right, out, env={"JAVA_HOME": "/nowhere"})
     assert (no_java.returncode, no_java.stderr.splitlines()[-1].startswith("Error: Spark needs Java")) == (3, True)
+
+
+def test_a_watch_reports_the_stages_that_spark_still_knows(spark):
+    context = spark.sparkContext
+    shuffled = context.parallelize([(0, 0)], 1).partitionBy(1)
+    shuffled.count()
+    with Watch(context) as watch:
+        shuffled.count()
+    [ran] = watch.stages()
+    # As Spark does with a skipped stage once it holds too many.
+    jvm, store = context._jvm, context._jsc.sc().statusStore().store()
+    key = context._gateway.new_array(jvm.int, 2)
+    key[0] = ran.stage_id - 1
+    store.delete(jvm.java.lang.Class.forName("org.apache.spark.status.StageDataWrapper"), key)
+    assert watch.stages() == [ran]

@@ -1,70 +1,8 @@
-"""The quarterly DAG, the drift sensor and the commands."""
-
-import threading
-from datetime import UTC, datetime
+"""The drift sensor, the appending operator and the commands."""
 
 import pytest
-from layouts import append_foreign, build, drift, files, lay_out, numbered, pairs_of, towns
-from support import ROOT, load_dag, task_states
-
-TASKS = ("check_drift", "build", "review", "rewrite", "verify")
-
-
-def respond(session, detail, answer):
-    """What the API server does with a reviewer's click."""
-    from airflow.models.trigger import handle_event_submit
-    from airflow.triggers.base import TriggerEvent
-
-    detail.responded_by, detail.responded_at = {"id": "1", "name": "reviewer"}, datetime.now(UTC)
-    detail.chosen_options, detail.params_input = [answer], {}
-    event = TriggerEvent(detail.as_resume_event_payload())
-    handle_event_submit(event, task_instance=detail.task_instance, session=session)
-
-
-def run_answering(dag, answer, **conf):
-    """Run the DAG while a reviewer waits. Returns the tasks' states, and what the reviewer was shown."""
-    from airflow.models.hitl import HITLDetail
-    from airflow.models.taskinstance import TaskInstance
-    from airflow.utils.session import create_session
-
-    shown, done = [], threading.Event()
-
-    def review():
-        while not done.wait(1):
-            with create_session(scoped=False) as session:
-                waiting = session.query(HITLDetail).join(TaskInstance).filter(TaskInstance.state == "awaiting_input")
-                for detail in waiting.filter(TaskInstance.dag_id == dag.dag_id).all():
-                    # The test runner stores the paused task's state once more, and would undo an instant answer.
-                    done.wait(3)
-                    shown.append(detail.body)
-                    respond(session, detail, answer)
-
-    reviewer = threading.Thread(target=review)
-    reviewer.start()
-    try:
-        states = task_states(dag.test(run_conf=conf))
-    finally:
-        done.set()
-        reviewer.join()
-    return [states[name] for name in TASKS], shown
-
-
-@pytest.mark.usefixtures("airflow_database")
-def test_the_quarterly_dag_rewrites_after_a_review_and_then_does_nothing(tables):
-    rows = numbered(towns(2000))
-    table, dag = tables.put(rows), load_dag((ROOT / "dags" / "quarterly_layout.py").read_text())
-    conf = {"table": table, "state_namespace": tables.lake.state_namespace, "target_rows": 400}
-
-    assert run_answering(dag, "Approve", **conf)[0][:2] == ["failed", "upstream_failed"], "a first layout is opt-in"
-    states, shown = run_answering(dag, "Approve", first_layout=True, **conf)
-    assert states == ["success"] * 5
-    assert "A rewrite would move" in shown[0]
-    assert tables.rows(table, "id", "geom") == pairs_of(rows)
-    assert {live.version for live in files(tables, table)} == {1}
-
-    before = tables.lake.table(table).metadata_location
-    assert run_answering(dag, "Approve", **conf) == (["success", *["skipped"] * 4], [])
-    assert tables.lake.table(table).metadata_location == before
+from layouts import append_foreign, build, drift, files, lay_out, numbered, towns
+from support import load_dag, task_states
 
 
 @pytest.mark.usefixtures("airflow_database")

@@ -3,10 +3,12 @@
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from threading import Barrier
 
 import pyarrow as pa
 import pytest
 import shapely
+from pyspark.sql import DataFrameWriterV2
 from support import THROUGH_SPARK
 
 from airflow_spatial_skew.jobs.context import Job
@@ -78,6 +80,15 @@ def test_two_drivers_of_one_run_commit_once(bench, join):
     both = [prepare(request, Job(bench.lake, "run")) for _ in range(2)]
     first, second = (driver.run() for driver in both)
     assert (ids(bench), first.snapshot_id) == ([0, 1, 2, 3, 4], second.snapshot_id)
+
+
+def test_two_drivers_that_both_append_through_spark_leave_the_rows_once(bench, join, monkeypatch):
+    join(mode="append")
+    meeting, append = Barrier(2), DataFrameWriterV2.append
+    monkeypatch.setattr(DataFrameWriterV2, "append", lambda writer: (meeting.wait(120), append(writer)))
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda _: join(THROUGH_SPARK, "run", mode="append"), range(2))
+    assert (ids(bench), first.snapshot_id) == (sorted([0, 1, 2, 3, 4] * 2), second.snapshot_id)
 
 
 def test_a_cleared_append_replaces_its_rows_or_refuses(bench, join):

@@ -10,8 +10,9 @@ from statistics import median
 import numpy as np
 import pytest
 import shapely
+from manual import in_a_dag, samples
 from recorded_runs import EVEN, STRAGGLING, join_record
-from support import load_dag, nested_loop, task_states
+from support import nested_loop, shapes_table, task_states
 
 from airflow_spatial_skew.cluster.deadline import OutOfTime, cancel_after
 from airflow_spatial_skew.jobs.context import Job
@@ -269,7 +270,8 @@ def test_bad_input_is_refused_before_spark_starts(tables, tmp_path):
 def scattered(tables):
     draw = np.random.default_rng(0)
     points, zones = shapely.points(draw.uniform(0, 9, (300, 2))), [shapely.box(x, 0, x + 2, 5) for x in range(8)]
-    return {"left": tables.shapes(points), "right": tables.shapes(zones)}, nested_loop(points, zones)
+    left, right = tables.put(shapes_table(points), "pings"), tables.put(shapes_table(zones), "zones")
+    return {"left": left, "right": right}, nested_loop(points, zones)
 
 
 @pytest.mark.parametrize("strategy", ["partitioned", "sedona"])
@@ -317,17 +319,9 @@ def test_a_run_that_outlasts_the_budget_is_cancelled_and_spark_lives_on(spark):
 @pytest.mark.usefixtures("airflow_database")
 def test_the_operator_tunes_stores_and_exports(tables, tmp_path):
     sides, _ = scattered(tables)
-    options = sides | {
-        "state_namespace": tables.lake.state_namespace,
-        "export": f"{tmp_path}/{{{{ dag.dag_id }}}}.toml",
-    }
-    dag = load_dag(f"""
-        from airflow.sdk import DAG
-        from airflow_spatial_skew.operators import TuneJoinOperator
-
-        with DAG("{tables.namespace}") as dag:
-            TuneJoinOperator(task_id="tune", strategy="partitioned", partitions=1, **{options!r})
-    """)
+    given = {"strategy": "partitioned", "partitions": 1}
+    sample = samples("docs/tuning.md", "python", tables)[0]
+    dag = in_a_dag(tables, sample, export=f"{tmp_path}/{{{{ dag.dag_id }}}}.toml", **given)
 
     run = dag.test()
 
@@ -336,4 +330,4 @@ def test_the_operator_tunes_stores_and_exports(tables, tmp_path):
     [row] = Tunings(tables.lake).table.read()
     assert (row["run_id"], json.loads(row["settings"])) == (summary["run_id"], summary["settings"])
     exported = tomllib.loads((tmp_path / f"{tables.namespace}.toml").read_text())["join"]
-    assert exported == [sides | {"strategy": "partitioned", "partitions": 1} | summary["settings"]]
+    assert exported == [sides | given | {"predicate": "within"} | summary["settings"]]

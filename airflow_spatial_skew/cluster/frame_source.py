@@ -3,21 +3,26 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from pyiceberg.schema import index_by_name
-from pyiceberg.types import IcebergType, ListType, MapType, NestedField, StructType
 from pyspark import RDD
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
-from airflow_spatial_skew.cluster.frames import column, from_frame, quoted, spark_schema
-from airflow_spatial_skew.cluster.sources import Census, Floats, Source, Summarise, Work, chances
+from airflow_spatial_skew.cluster.frames import column, from_frame
+from airflow_spatial_skew.cluster.sources import (
+    Census,
+    Floats,
+    Source,
+    Summarise,
+    Work,
+    chances,
+    first_lengths,
+    thinned,
+)
 from airflow_spatial_skew.tables.arrow import conform, gather, is_bytes, is_text
-from airflow_spatial_skew.tables.scan import Scan
 from airflow_spatial_skew.tables.splits import CHUNK_BYTES, Chunk, label_column
 
 Item = TypeVar("Item")
@@ -25,6 +30,12 @@ Item = TypeVar("Item")
 NESTED_BYTES = 128
 """A guess at the size of a list, map or struct."""
 UNEVEN = 1.3
+HEAD_ROWS = 1024
+
+
+class _Lengths(NamedTuple):
+    mean: float
+    longest: int
 
 
 @dataclass(frozen=True)
@@ -42,28 +53,31 @@ class FrameSource(Source):
             if len(parts) < tasks or parts.max() > UNEVEN * parts.mean():
                 frame = frame.repartition(tasks)
         chunks = self._chunker(columns)
-        return from_frame(frame, lambda tables: work(chunks(tables)))
+        return from_frame(frame, lambda tables: work(chunk for chunk, _ in chunks(tables)))
 
     def sample(
         self, columns: Sequence[str], size: int, seed: int, summarise: Summarise[Item], tasks: int
     ) -> "tuple[RDD[Item | Census], list[Census]]":
-        length = self._length(columns[0])
-        rows, mean, longest = self.frame.agg(F.count("*"), F.avg(length), F.max(length)).collect()[0]
-        odds = F.least(F.lit(1.0), F.lit(1.0) * chances(size / max(rows, 1), length, mean or 0))
-        drawn, chunks = (
-            self._select(columns, odds.alias("odds")).where(F.rand(seed) < F.col("odds")),
-            self._chunker(columns),
-        )
+        # Counting reads no column, and often only metadata. The first rows stand in for the lengths of the rest.
+        rows, head, length = self._count, self._head[columns[0]], self._length(columns[0])
+        base = size / max(rows, 1)
+        odds = F.least(F.lit(1.0), F.lit(1.0) * chances(base, length, head.mean))
+        # Any row longer than those gets through, so that the census is exact. Tasks then thin them out.
+        odds = F.when(length > head.longest, 1.0).otherwise(odds)
+        drawn = self._select(columns, odds.alias("odds")).where(F.rand(seed) < F.col("odds"))
+        chunks = self._chunker(columns)
 
         def draw(tables: Iterator[pa.Table]) -> Iterator[Item | Census]:
-            for table in gather(tables, CHUNK_BYTES):
-                for chunk in chunks([table]):
-                    yield summarise(chunk, 1 / table["odds"].to_numpy())
+            for chunk, table in chunks(tables):
+                lengths, so_far = first_lengths(chunk), table["odds"].to_numpy()
+                yield Census(seed, 0, int(lengths.max()))
+                mean = float(np.average(lengths, weights=1 / so_far))
+                yield from thinned(chunk, chances(base, lengths, mean), seed, summarise, so_far)
 
-        return from_frame(drawn, draw), [Census(seed, rows, longest or 0)]
+        return from_frame(drawn, draw), [Census(seed, rows, head.longest)]
 
     def row_bytes(self, columns: Sequence[str]) -> float:
-        return sum(self._mean_bytes[name] for name in columns)
+        return sum(self._head[name].mean + 4 for name in columns)
 
     def with_stable_order(self, columns: Sequence[str]) -> Source:
         if self.order_is_stable:
@@ -76,9 +90,16 @@ class FrameSource(Source):
         return replace(self, frame=self.frame.sortWithinPartitions(order), order_is_stable=True)
 
     @cached_property
-    def _mean_bytes(self) -> dict[str, float]:
-        means = self.frame.limit(1024).agg(*(F.avg(self._length(name)) for name in self.schema.names)).collect()[0]
-        return {name: (mean or 0) + 4 for name, mean in zip(self.schema.names, means, strict=True)}
+    def _count(self) -> int:
+        return self.frame.count()
+
+    @cached_property
+    def _head(self) -> dict[str, _Lengths]:
+        rows = self.frame.select(*map(self._length, self.schema.names)).take(HEAD_ROWS)
+        lengths = np.array(rows or [[0] * len(self.schema)]).T
+        return {
+            name: _Lengths(float(of.mean()), int(of.max())) for name, of in zip(self.schema.names, lengths, strict=True)
+        }
 
     def _length(self, name: str) -> Column:
         kind = self.schema.field(name).type
@@ -92,7 +113,8 @@ class FrameSource(Source):
         extra.append(F.spark_partition_id().alias("part"))
         return self.frame.select(*(column(name).alias(f"c{at}") for at, name in enumerate(columns)), *extra, *more)
 
-    def _chunker(self, columns: Sequence[str]) -> Callable[[Iterable[pa.Table]], Iterator[Chunk]]:
+    def _chunker(self, columns: Sequence[str]) -> Callable[[Iterable[pa.Table]], Iterator[tuple[Chunk, pa.Table]]]:
+        """Each chunk comes with all that was selected for it."""
         schema, label = pa.schema([self.schema.field(name) for name in columns]), label_column(self.schema)
 
         def describer(table: pa.Table) -> Callable[[int], str]:
@@ -101,61 +123,12 @@ class FrameSource(Source):
             values = table[columns.index(label) if label in columns else "label"]
             return lambda row: f"the row where {label} = {values[row].as_py()!r}"
 
-        def chunks(tables: Iterable[pa.Table]) -> Iterator[Chunk]:
+        def chunks(tables: Iterable[pa.Table]) -> Iterator[tuple[Chunk, pa.Table]]:
             position = 0
             for table in gather(tables, CHUNK_BYTES):
                 rows = conform(table.select(range(len(schema))), schema).combine_chunks()
-                yield Chunk(rows, table["part"][0].as_py(), np.arange(position, position + len(rows)), describer(table))
+                positions = np.arange(position, position + len(rows))
+                yield Chunk(rows, table["part"][0].as_py(), positions, describer(table)), table
                 position += len(rows)
 
         return chunks
-
-
-def table_name(catalog: str, name: str) -> str:
-    return quoted(catalog, *name.split("."))
-
-
-def read_table(spark: SparkSession, catalog: str, scan: Scan) -> DataFrame:
-    """The pinned snapshot, filtered, under the table's current columns."""
-    now, types = scan.table.schema(), spark_schema(scan.schema)
-    if scan.snapshot is None:
-        frame = spark.createDataFrame([], types)
-    else:
-        reader = spark.read.option("versionAsOf", scan.snapshot_id)
-        if pa.bool_() in scan.schema.types:  # The vectorised reader fails on booleans that PyArrow wrote.
-            reader = reader.option("vectorization-enabled", "false")
-        frame = reader.table(table_name(catalog, scan.name))
-        then = scan.table.schemas().get(
-            now.schema_id if scan.snapshot.schema_id is None else scan.snapshot.schema_id, now
-        )
-        if not index_by_name(then).items() <= index_by_name(now).items():
-            # Iceberg would apply a pushed filter to the column that has that name today. None passes this one.
-            frame = frame.where(F.monotonically_increasing_id() >= 0)
-        if then != now:  # Spark shows a snapshot under the columns that it was written with.
-            frame = frame.select(*_evolved_fields(column, then.fields, now.fields, types))
-    return frame.where(F.expr(scan.where)) if scan.where else frame
-
-
-def _evolved_fields(
-    get: Callable[[str], Column], then: Sequence[NestedField], now: Sequence[NestedField], types: T.StructType
-) -> Iterator[Column]:
-    by_id = {field.field_id: field for field in then}
-    for field, target in zip(now, types, strict=True):
-        old = by_id.get(field.field_id)
-        value = _evolved(get(old.name), old.field_type, field.field_type, target.dataType) if old else None
-        yield (F.lit(field.initial_default).cast(target.dataType) if value is None else value).alias(field.name)
-
-
-def _evolved(value: Column, then: IcebergType, now: IcebergType, target: Any) -> Column:
-    if then == now:
-        return value
-    if isinstance(then, StructType) and isinstance(now, StructType):
-        return F.when(value.isNotNull(), F.struct(*_evolved_fields(value.getField, then.fields, now.fields, target)))
-    if isinstance(then, ListType) and isinstance(now, ListType):
-        return F.transform(value, lambda item: _evolved(item, then.element_type, now.element_type, target.elementType))
-    if isinstance(then, MapType) and isinstance(now, MapType):
-        value = F.transform_keys(value, lambda key, _: _evolved(key, then.key_type, now.key_type, target.keyType))
-        return F.transform_values(
-            value, lambda _, item: _evolved(item, then.value_type, now.value_type, target.valueType)
-        )
-    return value.cast(target)

@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 from pyspark import RDD
+from pyspark.serializers import CPickleSerializer
 from pyspark.sql import Column, DataFrame, Observation, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
+from airflow_spatial_skew.cluster.worker import stop_rereading_spark_archives
 from airflow_spatial_skew.tables.arrow import conform, from_bytes, gather, row_bytes, runs_within, to_bytes
 
 T = TypeVar("T")
@@ -52,14 +54,14 @@ def from_frame(frame: DataFrame, work: Callable[[Iterator[pa.Table]], Iterable[T
     """Run `work` on each partition, in the task that computes it."""
 
     def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        stop_rereading_spark_archives()
         for item in work(pa.Table.from_batches([batch]) for batch in batches):
             yield pa.record_batch([pa.array([pickle.dumps(item)], pa.binary())], ["item"])
 
-    def load(row: Any) -> T:
-        item: T = pickle.loads(row[0])
-        return item
-
-    return frame.mapInArrow(run, "item binary").rdd.map(load)
+    # `.rdd` would pickle each item again, and need another Python process in every task to undo that.
+    context, items = frame.sparkSession.sparkContext, frame.mapInArrow(run, "item binary")._jdf
+    jvm: Any = context._jvm
+    return RDD(getattr(items, "as")(jvm.org.apache.spark.sql.Encoders.BINARY()).javaRDD(), context, CPickleSerializer())
 
 
 def to_frame(spark: SparkSession, tables: "RDD[pa.Table]", schema: StructType) -> DataFrame:
@@ -70,6 +72,7 @@ def to_frame(spark: SparkSession, tables: "RDD[pa.Table]", schema: StructType) -
         return ((to_bytes(table),) for table in gather(partition, BATCH_BYTES))
 
     def unpack(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        stop_rereading_spark_archives()
         for batch in batches:
             for table in (from_bytes(value.as_buffer()) for value in batch[0]):
                 for run in runs_within(row_bytes(table), BATCH_BYTES):

@@ -21,6 +21,8 @@ Summarise = Callable[[Chunk, Floats], T]
 """Gets sampled rows, and how many rows each of them stands for."""
 
 TASK_BYTES = 128 << 20
+READ_COST = 5
+"""Nanoseconds to decode a stored byte of Parquet."""
 
 
 class Census(NamedTuple):
@@ -31,6 +33,7 @@ class Census(NamedTuple):
     rows: int
     longest: int
     """The most bytes in the column that the sample is weighed by."""
+    surveyed: Any = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Source(ABC):
 
     @abstractmethod
     def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> "Pass[T]":
-        """Run `work` over all rows. Given the cost of each part, the `tasks` get equal work; else that is a hint."""
+        """Run `work` over all rows. Given each part's nanoseconds, the `tasks` get equal work; else that is a hint."""
 
     @abstractmethod
     def sample(
@@ -91,6 +94,22 @@ def chances(base: Any, length: Any, mean_length: float) -> Any:
     return base if base >= 1 else (length / max(mean_length, 1) + 1) * (base / 2)
 
 
+def first_lengths(chunk: Chunk) -> NDArray[Any]:
+    first = chunk.table.column(0)
+    if is_bytes(first.type) or is_text(first.type):
+        return np.asarray(pc.binary_length(first).fill_null(0))
+    return np.ones(chunk.table.num_rows)
+
+
+def thinned(chunk: Chunk, odds: Any, seed: int, summarise: Summarise[T], so_far: Any = 1) -> Iterator[T]:
+    """Keep rows so that each has these odds in all, or those that it had of coming `so_far` if they are lower."""
+    count = chunk.table.num_rows
+    odds = np.broadcast_to(np.minimum(odds, so_far), count)
+    lots = np.random.default_rng([seed, chunk.part, chunk.positions[0]]).random(count)
+    if (drawn := np.flatnonzero(lots * so_far < odds)).size:
+        yield summarise(chunk.take(drawn), 1 / odds[drawn])
+
+
 @dataclass(frozen=True)
 class FileSource(Source):
     label: str
@@ -99,6 +118,8 @@ class FileSource(Source):
     known_rows: int | None = None
     cells: Mapping[str, object] = field(default_factory=dict)
     """Each file's cell, by path, for a table that is laid out in full."""
+    survey: Callable[[Chunk], Any] = lambda chunk: None
+    """Sees every row that a sample is drawn from. What it gives goes into the census."""
     reader = "direct"
 
     @property
@@ -109,7 +130,7 @@ class FileSource(Source):
         if costs is None:
             hands = deal_whole(self.splits, tasks)
         else:
-            hands = deal_evenly(self.splits, np.pad(costs, (0, len(self.splits) - len(costs))), tasks)
+            hands = deal_evenly(self.splits, np.pad(costs, (0, len(self.splits) - len(costs))), tasks, READ_COST)
         files = self.files
 
         def run(hand: list[Split]) -> Iterable[T]:
@@ -120,19 +141,13 @@ class FileSource(Source):
     def sample(
         self, columns: Sequence[str], size: int, seed: int, summarise: Summarise[T], tasks: int
     ) -> "tuple[Pass[T | Census], list[Census]]":
-        base = size / max(self.known_rows or sum(split.rows for split in self.splits), 1)
+        base, survey = size / max(self.known_rows or sum(split.rows for split in self.splits), 1), self.survey
 
         def draw(chunks: Iterator[Chunk]) -> Iterator[T | Census]:
             for chunk in chunks:
-                first, lengths = chunk.table.column(0), np.ones(chunk.table.num_rows)
-                if is_bytes(first.type) or is_text(first.type):
-                    lengths = pc.binary_length(first).fill_null(0).to_numpy()
-                odds = np.broadcast_to(chances(base, lengths, lengths.mean()), len(lengths))
-                lots = np.random.default_rng([seed, chunk.part, chunk.positions[0]]).random(len(lengths))
-                drawn = np.flatnonzero(lots < odds)
-                yield Census(seed, len(lengths), int(lengths.max()))
-                if drawn.size:
-                    yield summarise(chunk.take(drawn), 1 / np.minimum(odds[drawn], 1))
+                lengths = first_lengths(chunk)
+                yield Census(seed, len(lengths), int(lengths.max()), survey(chunk))
+                yield from thinned(chunk, chances(base, lengths, lengths.mean()), seed, summarise)
 
         volume = sum(split.size for split in self.splits)
         return self.map(columns, draw, max(min(tasks, volume >> 22), volume // (4 * TASK_BYTES), 1)), []

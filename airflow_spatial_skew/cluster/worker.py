@@ -17,7 +17,9 @@ def is_spark_archive(path: str) -> bool:
 
 
 def stop_rereading_spark_archives() -> None:
-    """Before each task, PySpark has Python list its own archives again, which takes over 0.1 s. They never change."""
+    """Before each task, PySpark has Python list its archives and every jar again: up to 0.5 s. They never change."""
     for importer in list(sys.path_importer_cache.values()):
-        if isinstance(importer, zipimporter) and is_spark_archive(importer.archive):
+        if isinstance(importer, zipimporter) and (
+            is_spark_archive(importer.archive) or importer.archive.endswith(".jar")
+        ):
             vars(importer)["invalidate_caches"] = lambda: None

@@ -34,7 +34,7 @@ class Edges(NamedTuple):
     grid_sides: Ints
     grid_starts: Ints
     squares: NDArray[np.int8]
-    """UNSURE where an edge may pass. Elsewhere all points fare alike, and the first one tested tells how."""
+    """UNSURE where an edge may pass. Between two such in a row, all points fare like the first one tested."""
 
     @classmethod
     def of(cls, shapes: Shapes) -> "Edges":
@@ -149,7 +149,12 @@ def _locate(x: float, y: float, of: Edges, shape: int) -> int:
             return int(of.squares[square])
     verdict = _cast_ray(x, y, of, shape)
     if side and of.squares[square] == _UNTESTED:
-        of.squares[square] = verdict
+        first = square - (square - of.grid_starts[shape]) % side
+        while square > first and of.squares[square - 1] == _UNTESTED:
+            square -= 1
+        while square < first + side and of.squares[square] == _UNTESTED:
+            of.squares[square] = verdict
+            square += 1
     return verdict
 
 
@@ -197,6 +202,12 @@ def _distance(x0: float, y0: float, x1: float, y1: float, x: float, y: float) ->
 
 
 @inner
+def _start_together(x0: float, y0: float, x1: float, y1: float, u0: float, v0: float, u1: float, v1: float) -> bool:
+    """Neighbouring parcels share vertices, which needs no arithmetic. An edge of no length is left to GEOS."""
+    return (x0 == u0) & (y0 == v0) & ((x0 != x1) | (y0 != y1)) & ((u0 != u1) | (v0 != v1))
+
+
+@inner
 def _outlines_meet(a: Edges, one: int, b: Edges, other: int, reach: float) -> int:
     """Whether an edge of one shape crosses an edge of the other, or comes within `reach` of it."""
     verdict, wide = APART, reach * (1 + _DISTANCE_ROUNDING)
@@ -218,6 +229,8 @@ def _outlines_meet(a: Edges, one: int, b: Edges, other: int, reach: float) -> in
             theirs = _side(x0, y0, x1, y1, u0, v0) * _side(x0, y0, x1, y1, u1, v1)
             mine = _side(u0, v0, u1, v1, x0, y0) * _side(u0, v0, u1, v1, x1, y1)
             if theirs < 0 and mine < 0:
+                return MEET
+            if _start_together(x0, y0, x1, y1, u0, v0, u1, v1):
                 return MEET
             if theirs <= 0 and mine <= 0 and not reach:
                 verdict = UNSURE

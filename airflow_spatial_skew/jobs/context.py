@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound=Result, covariant=True)
 
+_NARROW_BYTES = (64 << 20) // settings.BATCH_ROWS
 _SHARED_MEMORY = "/dev/shm"
 _RECORDED_SETTINGS = re.compile(
     r"spark\.(spatial_skew|sedona|executor\.(memory|cores|instances)|driver\.memory|dynamicAllocation|serializer"
@@ -111,6 +112,11 @@ class Job:
             spark.conf.set(key, value)
         return spark
 
+    def expect_rows_of(self, most_bytes: float) -> None:
+        """Spark 4 measures its Arrow batch after every row, which takes a third of a scan. Narrow rows need no limit."""
+        if "iceberg" in self.jars and settings.BATCH_BYTES not in self.conf and most_bytes <= _NARROW_BYTES:
+            self.spark.conf.set(settings.BATCH_BYTES, str(2**31 - 1))
+
     @cached_property
     def post(self) -> "Post":
         from airflow_spatial_skew.cluster.exchange import Post
@@ -140,7 +146,7 @@ class Job:
         return scan.direct if isinstance(scan.direct, str) else None
 
     def frame(self, scan: Scan) -> "DataFrame":
-        from airflow_spatial_skew.cluster.frame_source import read_table
+        from airflow_spatial_skew.cluster.iceberg_frames import read_table
 
         return read_table(self.spark, self.lake.spec.name, scan)
 

@@ -58,8 +58,8 @@ def write_files(
 def write_frame(job: Job, output: Output, frame: "DataFrame") -> Snapshot:
     from pyspark.sql import functions as F
 
-    from airflow_spatial_skew.cluster.frame_source import table_name
     from airflow_spatial_skew.cluster.frames import column, spark_schema
+    from airflow_spatial_skew.cluster.iceberg_frames import table_name
 
     table = job.lake.find(output.name)
     if snapshot := output.committed(table):
@@ -94,9 +94,24 @@ def write_frame(job: Job, output: Output, frame: "DataFrame") -> Snapshot:
                 f"A file of {output.name} has rows both inside and outside overwrite_where, and Spark's writer "
                 "replaces only whole files. Nothing was committed. Partition the table by that filter's columns."
             ) from None
-    snapshot = output.committed(job.lake.table(output.name))
-    assert snapshot is not None
-    return snapshot
+    table = job.lake.table(output.name)
+    first, *repeats = output.commits(table)
+    for repeat in repeats if output.mode == "append" else ():
+        _take_back(job, output, repeat)
+    return first
+
+
+def _take_back(job: Job, output: Output, snapshot: Snapshot) -> None:
+    """Spark's writer cannot commit on a condition, so two live drivers of one run can both append."""
+    from airflow_spatial_skew.cluster.iceberg_frames import table_name
+
+    jvm: Any = job.context._jvm
+    name = table_name(job.lake.spec.name, output.name)
+    table = jvm.org.apache.iceberg.spark.Spark3Util.loadIcebergTable(job.spark._jsparkSession, name)
+    deletion, files = table.newDelete(), table.snapshot(snapshot.snapshot_id).addedDataFiles(table.io()).iterator()
+    while files.hasNext():
+        deletion.deleteFile(files.next().location())
+    deletion.commit()
 
 
 def added_rows(snapshot: Snapshot) -> int:

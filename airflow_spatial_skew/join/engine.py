@@ -17,7 +17,7 @@ from airflow_spatial_skew.join.aggregate import Aggregator
 from airflow_spatial_skew.join.checks import check_output_size, check_samples
 from airflow_spatial_skew.join.cost import estimate
 from airflow_spatial_skew.join.events import Events
-from airflow_spatial_skew.join.laid_out import FileCells
+from airflow_spatial_skew.join.laid_out import FileCells, surveyed
 from airflow_spatial_skew.join.plan import KeyGroups, Plan
 from airflow_spatial_skew.join.planner import AUTO_BROADCAST_BYTES, Broadcast, HotKeys, decide, task_count
 from airflow_spatial_skew.join.route import GIANT_VERTICES, Router
@@ -59,9 +59,9 @@ class Join:
     def __init__(self, cluster: Cluster, spec: JoinSpec, sources: Sequence[Source], hot: HotKeys | None = None) -> None:
         self.cluster, self.spec, self.sources = cluster, spec, sources
         self.slots, self.meter = task_slots(cluster.context), Meter.of(cluster.context)
-        size = SAMPLE_ROWS
+        size, sampled = SAMPLE_ROWS, [surveyed(spec, side, sources[side.number]) for side in spec.sides]
         while True:
-            self.samples = draw_samples(cluster.context, spec, sources, size, self.slots, self.meter)
+            self.samples = draw_samples(cluster.context, spec, sampled, size, self.slots, self.meter)
             self.warnings = check_samples(spec, self.samples)
             estimated = estimate(spec, self.samples)
             wanted = min(task_count(spec.options, estimated, self.slots) * SAMPLE_ROWS_PER_TASK, MAX_SAMPLE_ROWS)
@@ -105,8 +105,7 @@ class Join:
     def _laid_out(self) -> FileCells | None:
         for side in sorted(self.spec.sides, key=lambda side: -self.samples[side.number].total_bytes):
             if isinstance(source := self.sources[side.number], FileSource) and source.cells:
-                sample = self.samples[side.number]
-                return FileCells.survey(self.cluster.context, self.spec, side, source, sample, self._read_tasks(side))
+                return FileCells.of(self.spec, side, source, self.samples[side.number])
         return None
 
     def _joined(self, deliver: Deliver[T]) -> "RDD[T]":

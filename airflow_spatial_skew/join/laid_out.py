@@ -1,14 +1,13 @@
 """A side whose files are already grouped by place. Tasks read its cells themselves, and it is never shuffled."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-from pyspark import SparkContext
 
-from airflow_spatial_skew.cluster.sources import FileSource, as_rdd
+from airflow_spatial_skew.cluster.sources import FileSource, Source
 from airflow_spatial_skew.geometry.compiled import Floats, Ints
 from airflow_spatial_skew.geometry.index import BoxIndex, Pairs
 from airflow_spatial_skew.join.rows import SOLE, Rows, with_roles
@@ -16,7 +15,7 @@ from airflow_spatial_skew.join.sample import Sample
 from airflow_spatial_skew.join.spec import JoinSpec, Side
 from airflow_spatial_skew.tables.splits import Chunk, Split, SplitReader, deal_evenly
 
-PATCHES_ACROSS = 256
+PATCHES, PATCH_ROWS = 10_000, 256
 
 
 @dataclass(frozen=True)
@@ -34,19 +33,12 @@ class FileCells:
     patch_cells: Ints
 
     @classmethod
-    def survey(
-        cls, context: SparkContext, spec: JoinSpec, side: Side, source: FileSource, sample: Sample, tasks: int
-    ) -> "FileCells":
+    def of(cls, spec: JoinSpec, side: Side, source: FileSource, sample: Sample) -> "FileCells":
+        """The sample is that of a `surveyed` source."""
         groups: dict[object, list[Split]] = {}
         for split in source.splits:
             groups.setdefault(source.cells[split.path], []).append(split)
-        corners, located = sample.boxes[sample.usable, :2].clip(-1e300, 1e300), replace(side, carried=())
-        step = (float(np.ptp(corners, axis=0).max()) if len(corners) else 0) / PATCHES_ACROSS or 1
-
-        def cover(chunks: Iterator[Chunk]) -> Iterator[tuple[int, Floats]]:
-            return ((chunk.part, _patches(Rows.read(spec, located, chunk).boxes, step)) for chunk in chunks)
-
-        found = as_rdd(context, source.map(side.located_by, cover, tasks)).collect()
+        found = sample.surveyed
         patches = np.concatenate([np.empty((0, 4)), *(boxes for _, boxes in found)])
         parts = np.repeat(np.array([part for part, _ in found], int), [len(boxes) for _, boxes in found])
         cells = cls(spec, side.number, source.files, list(groups.values()), patches, parts)
@@ -74,8 +66,8 @@ class FileCells:
         width, lone, codes = len(self) + 1, np.ones(len(boxes), bool), []
         for rows, patches in BoxIndex(boxes).overlaps(self._index):
             lone[rows] = False
-            codes.append(np.unique(rows.astype(np.int64) * width + self.patch_cells[patches]))
-        rows, cells = np.divmod(np.unique(np.concatenate([*codes, np.flatnonzero(lone) * width + len(self)])), width)
+            codes.append(_distinct(rows.astype(np.int64) * width + self.patch_cells[patches]))
+        rows, cells = np.divmod(_distinct(np.concatenate([*codes, np.flatnonzero(lone) * width + len(self)])), width)
         return rows, cells
 
     def read(self, cell: int, bucket: int, buckets: int) -> list[pa.Table]:
@@ -91,15 +83,33 @@ class FileCells:
         return BoxIndex(self.patches)
 
 
-def _patches(boxes: Floats, step: float) -> Floats:
-    """One box around the rows of each square. They come sorted by place, so their runs are merged first."""
+def _distinct(codes: Ints) -> Ints:
+    """np.unique hashes integers, which takes several times as long as sorting them."""
+    codes.sort()
+    return codes[np.diff(codes, prepend=-1) != 0]
+
+
+def surveyed(spec: JoinSpec, side: Side, source: Source) -> Source:
+    """If it is laid out, the source also finds its patches while it is sampled, and checks every shape."""
+    if not isinstance(source, FileSource) or not source.cells:
+        return source
+    located, rows = replace(side, carried=()), sum(split.rows for split in source.splits)
+
+    def cover(chunk: Chunk) -> tuple[int, Floats]:
+        return chunk.part, _patches(Rows.read(spec, located, chunk).boxes, max(rows // PATCHES, PATCH_ROWS))
+
+    return replace(source, survey=cover)
+
+
+def _patches(boxes: Floats, rows: int) -> Floats:
+    """Boxes around runs of these rows, which are sorted by place. A run ends early at one of the longest leaps."""
     boxes = boxes[~np.isnan(boxes[:, 0])] if np.isnan(boxes[:, 0]).any() else boxes
-    for is_sorted in (False, True) if len(boxes) else ():
-        squares = np.floor(boxes[:, 0] / step) * (4 * PATCHES_ACROSS) + np.floor(boxes[:, 1] / step)
-        if is_sorted:
-            order = np.argsort(squares)
-            boxes, squares = boxes[order], squares[order]
-        starts = np.flatnonzero(np.concatenate([[True], squares[1:] != squares[:-1]]))
-        merges = (np.minimum, np.minimum, np.maximum, np.maximum)
-        boxes = np.column_stack([merge.reduceat(boxes[:, edge], starts) for edge, merge in enumerate(merges)])
-    return boxes
+    if not len(boxes):
+        return boxes
+    with np.errstate(over="ignore", invalid="ignore"):
+        leaps = abs(np.diff(boxes[:, 0])) + abs(np.diff(boxes[:, 1]))
+    count = min(len(boxes) // rows + 8, len(leaps))
+    longest = np.argpartition(leaps, -count)[-count:] if count else np.empty(0, int)
+    starts = np.union1d(np.arange(0, len(boxes), rows), longest + 1)
+    merges = (np.minimum, np.minimum, np.maximum, np.maximum)
+    return np.column_stack([merge.reduceat(boxes[:, edge], starts) for edge, merge in enumerate(merges)])

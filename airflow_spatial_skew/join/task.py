@@ -24,7 +24,7 @@ from airflow_spatial_skew.join.rows import COPY, HOME, ID, SOLE, Rows, with_role
 from airflow_spatial_skew.join.spec import JoinSpec
 from airflow_spatial_skew.join.tiles import equal_grid
 from airflow_spatial_skew.tables.arrow import row_bytes, runs_within
-from airflow_spatial_skew.tables.splits import Chunk
+from airflow_spatial_skew.tables.splits import CHUNK_BYTES, Chunk
 
 BLOCK_BYTES = 128 << 20
 """The most of a piece's smaller side that is decoded at once."""
@@ -101,6 +101,7 @@ class _Task:
         with setting_up(counts):
             warm_up()
             self.shared = stage.shared.value.rows(self.spec) if stage.shared else [None, None]
+            _claim_memory()
         self.numbered = [len(rows or ()) for rows in self.shared]
 
     def admit(self, rows: Rows) -> Rows:
@@ -199,6 +200,12 @@ def _in_chunks(tables: list[pa.Table], limit: int | None) -> Iterator[pa.Table]:
         return
     sizes = np.concatenate([row_bytes(part) for part in tables])
     yield from (table[run] for run in runs_within(sizes, limit))
+
+
+@cache
+def _claim_memory() -> None:
+    """A worker's heaps grow once. Left to its first task, the page faults would make that one look like a straggler."""
+    _ = [(pa.repeat(1, CHUNK_BYTES // 16), np.ones(CHUNK_BYTES // 16)) for _ in range(6)]
 
 
 @cache

@@ -117,8 +117,11 @@ class Output:
 
     def committed(self, table: Table | None) -> Snapshot | None:
         """This run's commit, if an earlier attempt made it."""
-        snapshots = table.snapshots() if table is not None else []
-        return next((known for known in snapshots if known.summary and known.summary[RUN_ID] == self.run_id), None)
+        return next(iter(self.commits(table)), None) if table is not None else None
+
+    def commits(self, table: Table) -> list[Snapshot]:
+        mine = (known for known in table.snapshots() if known.summary and known.summary[RUN_ID] == self.run_id)
+        return sorted(mine, key=lambda known: (known.sequence_number or 0, known.timestamp_ms))
 
     def why_spark_must_write(self) -> str | None:
         table = self.existing if self.existing is not None else table_of(self._begin())

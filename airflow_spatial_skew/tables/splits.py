@@ -17,6 +17,8 @@ POSITION_BITS = 40
 CHUNK_BYTES = 32 << 20
 CHUNK_ROWS = 1 << 19
 _GOLDEN = (5**0.5 - 1) / 2
+_SLIVER = 0.02
+"""Less than this much of a task is not worth reading a row group for."""
 _POSITION = "\0position"
 
 
@@ -157,16 +159,37 @@ def deal_whole(splits: Sequence[Split], tasks: int) -> list[list[Split]]:
     return list(hands.values()) or [[]]
 
 
-def deal_evenly(splits: Sequence[Split], costs: NDArray[np.float64], tasks: int) -> list[list[Split]]:
-    """Lay the splits end to end by cost, and cut that line into `tasks` equal lengths."""
-    hands: list[list[Split]] = [[] for _ in range(tasks)]
+def deal_evenly(
+    splits: Sequence[Split], costs: NDArray[np.float64], tasks: int, byte_cost: float = 0
+) -> list[list[Split]]:
+    """Lay the splits end to end by cost, and cut that line into `tasks` lengths that take equally long.
+
+    Each task that has a share of a split decodes all of it, at `byte_cost` for each stored byte.
+    """
     costs = costs + costs.sum() * 1e-9 + 1e-9
-    ends = np.cumsum(costs) / costs.sum() * tasks
-    for split, start, end in zip(splits, [0, *ends[:-1]], ends, strict=False):
-        owners = range(min(int(start), tasks - 1), min(int(end), tasks - 1) + 1)
-        # A sliver is not worth reading a row group for.
-        cuts = [0, *(round((owner - start) / (end - start), max(len(str(len(owners))), 2)) for owner in owners[1:]), 1]
-        for owner, low, high in zip(owners, cuts, cuts[1:], strict=False):
-            if high > low:
-                hands[owner].append(replace(split, share=(low, high)))
+    reads = np.array([split.size for split in splits], float) * byte_cost
+    mean, longest = float(costs.sum() + reads.sum()) / tasks, float(reads.max(initial=0))
+    low, high = max(mean, longest * (1 + 2 * _SLIVER)), (mean + 2 * longest) * (1 + 2 * _SLIVER)
+    while high > low * (1 + _SLIVER / 10):
+        budget = (low + high) / 2
+        low, high = (low, budget) if len(_shares(costs, reads, budget)) <= tasks else (budget, high)
+    hands = [[replace(splits[at], share=share) for at, share in hand] for hand in _shares(costs, reads, high)]
+    return hands + [[] for _ in range(tasks - len(hands))]
+
+
+def _shares(
+    costs: NDArray[np.float64], reads: NDArray[np.float64], budget: float
+) -> list[list[tuple[int, tuple[float, float]]]]:
+    """Fill one task after another. The budget must exceed every read."""
+    hands: list[list[tuple[int, tuple[float, float]]]] = [[]]
+    room = budget
+    for at, (cost, read) in enumerate(zip(costs.tolist(), reads.tolist(), strict=True)):
+        done = 0.0
+        while done < 1:
+            if hands[-1] and room - read < min(cost * (1 - done), budget * _SLIVER):
+                hands.append([])
+                room = budget
+            share = done, min(done + (room - read) / cost, 1)
+            hands[-1].append((at, share))
+            done, room = share[1], room - read - cost * (share[1] - done)
     return hands

@@ -1,4 +1,4 @@
-"""The example DAGs, the review and the sensors, on a real scheduler, triggerer and API server."""
+"""Every example DAG, and faults, under a real scheduler with PostgreSQL, S3 and a Spark cluster."""
 
 import json
 import socket
@@ -7,26 +7,33 @@ import sys
 from collections import Counter
 from contextlib import suppress
 
+import psutil
 import pyarrow as pa
 import pytest
 import shapely
-from airflow_server import ADMIN, running_airflow
+from airflow_server import ADMIN, free_port, running_airflow
+from cluster_stack import DATABASE_SECRET, STORE_SECRET, kill_tree, running_history_server, wait
+from event_logs import check
 from hot_key_support import Pings, cities, record_join
+from layouts import files, numbered, pairs_of, towns
 from support import ROOT, Bench, nested_loop
 
 from airflow_spatial_skew.jobs.check import find_join
 from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.model.profile import Keyed
-from airflow_spatial_skew.store.catalog import CatalogSpec, Lake
+from airflow_spatial_skew.store.catalog import Lake
 from airflow_spatial_skew.store.hot_keys import HotKeyStore
 
-EXAMPLES = [ROOT / "dags" / f"{name}.py" for name in ("hot_key_review", "hot_set_growth_alert", "join_in_pipeline")]
-CATALOG = {"iceberg_conn_id": "warehouse"}
+EXAMPLES = sorted(ROOT.glob("dags/*.py"))
+CONNECTIONS = {"iceberg_conn_id": "lake", "spark_conn_id": "cluster"}
 OWN_DAGS = """
+import os
 from datetime import timedelta
+from airflow.providers.openlineage.utils.selective_enable import enable_lineage
 from airflow.sdk import DAG, BaseNotifier
 from airflow_spatial_skew.operators import ReviewHotKeysOperator, SpatialJoinOperator
 from airflow_spatial_skew.sensors import BalanceTrendSensor, HotSetGrowthSensor
+from airflow_spatial_skew.task_groups import BalancedJoinTaskGroup
 
 class Note(BaseNotifier):
     template_fields = ("text", "path")
@@ -36,11 +43,19 @@ class Note(BaseNotifier):
         with open(self.path, "a") as notes:
             print(self.text, file=notes)
 
-shared = {"default_args": {"iceberg_conn_id": "warehouse"}, "render_template_as_native_obj": True}
+shared = {"default_args": {"iceberg_conn_id": "lake"}, "render_template_as_native_obj": True}
 city = {"table": "{{ params.table }}", "key": "city"}
 with DAG("salted", **shared):
     sides = {"left": "{{ params.table }}", "right": "{{ params.right }}", "output": "{{ params.output }}"}
-    SpatialJoinOperator(task_id="join", on="city", strategy="salted", **sides)
+    SpatialJoinOperator(task_id="join", on="city", strategy="salted", spark_conf={"spark.master": "local"}, **sides)
+with DAG("fragile", **shared) as fragile:
+    # The filter needs Spark's reader, which is given the credentials too.
+    BalancedJoinTaskGroup(
+        "g", left_where="abs(id) >= 0", columns="id,id_right", mode="append", on_breach="warn", spark_conn_id="cluster",
+        spark_submit={"total_executor_cores": 1}, retries=1, retry_delay=timedelta(0),
+        history_server_url=f"http://127.0.0.1:{os.environ['HISTORY_PORT']}", **sides,
+    )
+enable_lineage(fragile)
 for name, wait in {"watch": 600, "glance": 5}.items():
     with DAG(name, **shared):
         HotSetGrowthSensor(task_id="growth", deferrable=True, poke_interval=1, timeout=wait, notifiers=Note(), **city)
@@ -52,15 +67,9 @@ for name, seconds in {"review": 600, "hasty_review": 1}.items():
 """
 
 
-@pytest.fixture(scope="module")
-def catalog(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("warehouse")
-    return {"type": "sql", "uri": f"sqlite:///{folder}/catalog.db", "warehouse": f"file://{folder}"}
-
-
 @pytest.fixture
-def lake(catalog):
-    return Lake(CatalogSpec(name="warehouse", properties=catalog))
+def lake(stack):
+    return Lake(stack.catalog)
 
 
 @pytest.fixture(scope="module")
@@ -72,16 +81,21 @@ def statsd():
 
 
 @pytest.fixture(scope="module")
-def airflow(tmp_path_factory, catalog, statsd):
+def airflow(tmp_path_factory, stack, statsd):
     folder = tmp_path_factory.mktemp("airflow")
     (folder / "own.py").write_text(OWN_DAGS)
-    env = {
-        "AIRFLOW_CONN_WAREHOUSE": json.dumps({"conn_type": "iceberg", "extra": catalog}),
+    lineage = {"type": "file", "log_file_path": str(folder / "lineage.json"), "append": True}
+    env = stack.airflow_environment() | {
+        "HISTORY_PORT": str(free_port()),
         "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "false",
         "AIRFLOW__METRICS__STATSD_ON": "true",
         "AIRFLOW__METRICS__STATSD_HOST": "127.0.0.1",
         "AIRFLOW__METRICS__STATSD_PORT": str(statsd.getsockname()[1]),
         "AIRFLOW__METRICS__METRICS_ALLOW_LIST": r"^spatial_skew\.",
+        "AIRFLOW__OPENLINEAGE__DISABLED": "false",
+        "AIRFLOW__OPENLINEAGE__SELECTIVE_ENABLE": "true",
+        "AIRFLOW__OPENLINEAGE__EXECUTION_TIMEOUT": "120",
+        "AIRFLOW__OPENLINEAGE__TRANSPORT": json.dumps(lineage),
     }
     with running_airflow(folder, [*EXAMPLES, folder / "own.py"], ("scheduler", "triggerer"), env) as airflow:
         yield airflow
@@ -112,7 +126,7 @@ def test_parsing_the_examples_loads_no_engine():
 import runpy, sys
 for path in {list(map(str, EXAMPLES))}:
     runpy.run_path(path)
-print([name for name in ("pyspark", "pyarrow", "pyiceberg", "numpy", "shapely") if name in sys.modules])"""
+print([name for name in ("pyspark", "pyarrow", "pyiceberg", "numpy", "shapely", "openlineage") if name in sys.modules])"""
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.splitlines()[-1] == "[]"
 
@@ -129,7 +143,7 @@ def test_profile_review_salted_join_and_then_one_alert(airflow, statsd, lake, tm
     tables, names = Bench(lake), cities({"Lagos": 0.3, "Testville": 0.1}, 10_000)
     pings = {"table": tables.put(pa.table({"city": names})), "notes": str(tmp_path / "notes")}
 
-    run = airflow.trigger("hot_key_review", table=pings["table"], **CATALOG)
+    run = airflow.trigger("hot_key_review", table=pings["table"], **CONNECTIONS)
     (lagos,) = [option for option in question(airflow, run)["options"] if "Add 'Lagos': 30.0%" in option]
     assert set(answer(airflow, run, [lagos], "Testville is a load test").values()) == {"success"}
     (decision,) = HotKeyStore(lake, Keyed(table=pings["table"], key="city")).hot_set().decisions
@@ -146,7 +160,7 @@ def test_profile_review_salted_join_and_then_one_alert(airflow, statsd, lake, tm
     watch = airflow.trigger("watch", **pings)
     airflow.wait_for_task(watch, "growth", "deferred")
     lake.table(pings["table"]).append(pa.table({"city": ["Accra"] * 2500}))
-    daily = airflow.trigger("hot_set_growth_alert", table=pings["table"], **CATALOG)
+    daily = airflow.trigger("hot_set_growth_alert", table=pings["table"], **CONNECTIONS)
     assert airflow.wait_for_run(daily) == {"profile": "success", "growth": "success"}
     assert airflow.xcom(daily, "growth")["facts"] == ["hot Accra"]
     assert airflow.wait_for_run(watch) == {"growth": "success"}
@@ -191,9 +205,73 @@ def test_the_example_pipeline_joins_one_day(airflow, lake):
     points, zones = [shapely.Point(x, 1) for x in range(6)], [shapely.box(0, 0, 2, 2), shapely.box(2, 0, 9, 2)]
     sides = {"left": tables.shapes(points, day=["2026-03-01"] * 4 + ["2026-03-02"] * 2), "right": tables.shapes(zones)}
 
-    run = airflow.trigger("join_in_pipeline", output=tables.name("out"), day="2026-03-01", **sides, **CATALOG)
+    run = airflow.trigger("join_in_pipeline", output=tables.name("out"), day="2026-03-01", **sides, **CONNECTIONS)
 
     states = airflow.wait_for_run(run)
     assert (states.pop("balance_trend"), set(states.values())) == ("skipped", {"success"})
     assert tables.rows(tables.name("out"), "id", "id_right") == nested_loop(points[:4], zones, "within")
     assert "has 2 new rows" in airflow.xcom(run, "publish")
+
+
+def test_the_quarterly_dag_rewrites_after_a_review_and_then_does_nothing(airflow, lake):
+    tables, rows = Bench(lake), numbered(towns(2000))
+    table = tables.put(rows)
+    conf = {"table": table, "target_rows": 400} | CONNECTIONS
+    unasked = airflow.wait_for_run(airflow.trigger("quarterly_layout", **conf))
+    assert (unasked["check_drift"], unasked["build"]) == ("failed", "upstream_failed"), "a first layout is opt-in"
+
+    run = airflow.trigger("quarterly_layout", first_layout=True, **conf)
+    assert "A rewrite would move" in question(airflow, run)["body"]
+    airflow.api("PATCH", f"{run}/taskInstances/review/-1/hitlDetails", {"chosen_options": ["Approve"]})
+    assert list(airflow.wait_for_run(run).values()) == ["success"] * 5, airflow.logs("logs/*quarterly*/*/*/*.log")
+    assert tables.rows(table, "id", "geom") == pairs_of(rows)
+    assert {live.version for live in files(tables, table)} == {1}
+
+    before = lake.table(table).metadata_location
+    again = airflow.wait_for_run(airflow.trigger("quarterly_layout", **conf))
+    assert (again.pop("check_drift"), set(again.values())) == ("success", {"skipped"})
+    assert lake.table(table).metadata_location == before
+
+
+def test_a_task_is_killed_retried_and_cleared_and_no_secret_leaks(airflow, stack, lake):
+    tables, points, zones = Bench(lake), towns(500), [shapely.box(x, -90, x + 90, 90) for x in (-100, -80, 100)]
+    output, scheduler = tables.name("out"), psutil.Process(airflow.processes["scheduler"].pid)
+    wait(lambda: not stack.executors(), "earlier executors to end")
+    run = airflow.trigger("fragile", table=tables.shapes(points), right=tables.shapes(zones), output=output)
+    clear = {"dry_run": False, "only_failed": False, "dag_run_id": run.rpartition("/")[2]}
+
+    wait(stack.executors, "the executors")
+    ours = [scheduler, *(psutil.Process(server.process.pid) for server in stack.spark)]
+    listing = str([child.as_dict(["cmdline"]) for process in ours for child in process.children(recursive=True)])
+    airflow.api("PATCH", f"{run}/taskInstances/g.join", {"new_state": "failed"})
+    wait(lambda: not stack.status()["activeapps"] and not stack.executors(), "the application to end")
+    assert lake.find(output) is None
+    airflow.wait_for_run(run)
+
+    for kills_the_driver, attempts in ((True, 3), (False, 4)):
+        airflow.api("POST", "/dags/fragile/clearTaskInstances", clear)
+        if kills_the_driver:
+            wait(stack.executors, "the executors")
+            kill_tree(next(child.pid for child in scheduler.children(recursive=True) if child.name() == "java"))
+        assert set(airflow.wait_for_run(run).values()) == {"success"}, airflow.logs("logs/*fragile/*/*/*.log")
+        assert airflow.api("GET", f"{run}/taskInstances/g.join")["try_number"] == attempts
+        assert tables.rows(output) == nested_loop(points, zones)
+    assert len(lake.table(output).snapshots()) == 2
+
+    record, task = find_join(lake, output), f"{run}/taskInstances/g.join"
+    shown = [airflow.api("GET", task + part) for part in ("", "/xcomEntries/return_value", "/links")]
+    with running_history_server(stack.events, airflow.env["HISTORY_PORT"], len(list(stack.events.glob("*/events_*")))):
+        linked = check(shown[2]["extra_links"]["Spark History Server"])
+    assert {stage.stage_id for stage in linked.stages} >= {stage.stage_id for stage in record.stages}
+    assert record.cluster.cores == 1
+
+    lineage = airflow.home / "lineage.json"
+    written = [each for line in lineage.read_text().splitlines() for each in json.loads(line)["outputs"]]
+    assert record.rows in [each.get("outputFacets", {}).get("outputStatistics", {}).get("rowCount") for each in written]
+    assert "balanced_join" in lineage.read_text()
+
+    logs = [*airflow.home.rglob("*.log"), *stack.events.rglob("events_*"), *stack.folder.glob("*/app-*/*/stderr")]
+    texts = {path: path.read_text() for path in [*logs, lineage]}
+    texts |= {"listing": listing, "api": str(shown), "record": record.model_dump_json()}
+    assert any("spark.sql.catalog.lake.jdbc.password" in text for text in texts.values())
+    assert [name for name, text in texts.items() if DATABASE_SECRET in text or STORE_SECRET in text] == []

@@ -1,0 +1,64 @@
+"""A pinned Iceberg table as a DataFrame."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from pyiceberg.schema import index_by_name
+from pyiceberg.types import IcebergType, ListType, MapType, NestedField, StructType
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from airflow_spatial_skew.cluster.frames import column, quoted, spark_schema
+from airflow_spatial_skew.tables.scan import Scan
+
+
+def table_name(catalog: str, name: str) -> str:
+    return quoted(catalog, *name.split("."))
+
+
+def read_table(spark: SparkSession, catalog: str, scan: Scan) -> DataFrame:
+    """The pinned snapshot, filtered, under the table's current columns."""
+    now, types = scan.table.schema(), spark_schema(scan.schema)
+    if scan.snapshot is None:
+        frame = spark.createDataFrame([], types)
+    else:
+        reader = spark.read.option("versionAsOf", scan.snapshot_id)
+        if pa.bool_() in scan.schema.types:  # The vectorised reader fails on booleans that PyArrow wrote.
+            reader = reader.option("vectorization-enabled", "false")
+        frame = reader.table(table_name(catalog, scan.name))
+        then = scan.table.schemas().get(
+            now.schema_id if scan.snapshot.schema_id is None else scan.snapshot.schema_id, now
+        )
+        if not index_by_name(then).items() <= index_by_name(now).items():
+            # Iceberg would apply a pushed filter to the column that has that name today. None passes this one.
+            frame = frame.where(F.monotonically_increasing_id() >= 0)
+        if then != now:  # Spark shows a snapshot under the columns that it was written with.
+            frame = frame.select(*_evolved_fields(column, then.fields, now.fields, types))
+    return frame.where(F.expr(scan.where)) if scan.where else frame
+
+
+def _evolved_fields(
+    get: Callable[[str], Column], then: Sequence[NestedField], now: Sequence[NestedField], types: T.StructType
+) -> Iterator[Column]:
+    by_id = {field.field_id: field for field in then}
+    for field, target in zip(now, types, strict=True):
+        old = by_id.get(field.field_id)
+        value = _evolved(get(old.name), old.field_type, field.field_type, target.dataType) if old else None
+        yield (F.lit(field.initial_default).cast(target.dataType) if value is None else value).alias(field.name)
+
+
+def _evolved(value: Column, then: IcebergType, now: IcebergType, target: Any) -> Column:
+    if then == now:
+        return value
+    if isinstance(then, StructType) and isinstance(now, StructType):
+        return F.when(value.isNotNull(), F.struct(*_evolved_fields(value.getField, then.fields, now.fields, target)))
+    if isinstance(then, ListType) and isinstance(now, ListType):
+        return F.transform(value, lambda item: _evolved(item, then.element_type, now.element_type, target.elementType))
+    if isinstance(then, MapType) and isinstance(now, MapType):
+        value = F.transform_keys(value, lambda key, _: _evolved(key, then.key_type, now.key_type, target.keyType))
+        return F.transform_values(
+            value, lambda _, item: _evolved(item, then.value_type, now.value_type, target.valueType)
+        )
+    return value.cast(target)
