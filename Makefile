@@ -2,7 +2,7 @@
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test lint install pin spark35
+.PHONY: demo test lint install pin spark35 test-spark35
 
 demo: install
 	@$(BIN)/spatial-skew demo
@@ -18,7 +18,13 @@ lint: install
 
 install: .venv/.installed
 
-# The tests also run joins on Spark 3.5 once this has fetched it.
+# Every join test on Spark 3.5, but for those of Sedona's own join.
+test-spark35: install spark35
+	SPARK_HOME=$(CURDIR)/.tools/spark35/pyspark PYTHONPATH=$(CURDIR)/.tools/spark35 TEST_JARS=iceberg \
+		$(BIN)/pytest -k "not sedona" $(addprefix tests/test_,cases.py output.py sources.py) \
+		$(addprefix tests/test_join_,laid_out.py options.py properties.py tables.py)
+
+# `make test` also runs a few joins on Spark 3.5 once this has fetched it.
 spark35: $(UV)
 	$(UV) pip install --quiet --no-deps --target .tools/spark35 'pyspark==3.5.*'
 

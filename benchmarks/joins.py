@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -142,7 +142,7 @@ def main():
         runs = results.setdefault(name, {})
         for means in args.sides:
             label = " ".join([means, *more]) if means == "ours" else means
-            with peak_memory() if args.memory else suppress():
+            with peak_memory() if args.memory else nullcontext():
                 if means == "theirs":
                     runs[label] = run_theirs(inputs, name)
                 elif means == "ours":

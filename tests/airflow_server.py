@@ -88,8 +88,8 @@ class Airflow:
     def xcom(self, run, task_id):
         return self.api("GET", f"{run}/taskInstances/{task_id}/xcomEntries/return_value")["value"]
 
-    def logs(self, pattern="*.log"):
-        return "\n".join(f"== {path}\n{path.read_text()[-2500:]}" for path in sorted(self.home.glob(pattern)))
+    def logs(self, pattern="*.log", tail=6000):
+        return "\n".join(f"== {path}\n{path.read_text()[-tail:]}" for path in sorted(self.home.glob(pattern)))
 
     def wait(self, ready, what, seconds=400):
         deadline = time.monotonic() + seconds

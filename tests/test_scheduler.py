@@ -126,7 +126,7 @@ def test_parsing_the_examples_loads_no_engine():
 import runpy, sys
 for path in {list(map(str, EXAMPLES))}:
     runpy.run_path(path)
-print([name for name in ("pyspark", "pyarrow", "pyiceberg", "numpy", "shapely", "openlineage") if name in sys.modules])"""
+print(sorted({{"pyspark", "pyarrow", "pyiceberg", "numpy", "shapely", "openlineage"}} & sys.modules.keys()))"""
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.splitlines()[-1] == "[]"
 
@@ -181,7 +181,7 @@ def test_a_timeout_and_a_moved_base_change_nothing_and_no_change_asks_nobody(air
 
     pings.decide(pings.propose({"b": 0.2}), "b")
     assert answer(airflow, patient, ["Approve all"]) == {"review": "failed"}
-    assert "the set has moved to version 1" in airflow.logs("logs/dag_id=review/*/*/*.log")
+    assert "the set has moved to version 1" in airflow.logs("logs/dag_id=review/*/*/*.log", tail=0)
 
     quiet, glance = (airflow.trigger(dag, table=pings.table) for dag in ("review", "glance"))
     assert airflow.wait_for_run(quiet) == {"review": "success"}

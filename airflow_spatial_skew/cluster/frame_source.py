@@ -96,7 +96,7 @@ class FrameSource(Source):
     @cached_property
     def _head(self) -> dict[str, _Lengths]:
         rows = self.frame.select(*map(self._length, self.schema.names)).take(HEAD_ROWS)
-        lengths = np.array(rows or [[0] * len(self.schema)]).T
+        lengths = np.array(rows).T if rows else np.zeros((len(self.schema), 1))
         return {
             name: _Lengths(float(of.mean()), int(of.max())) for name, of in zip(self.schema.names, lengths, strict=True)
         }

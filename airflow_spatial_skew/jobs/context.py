@@ -113,7 +113,7 @@ class Job:
         return spark
 
     def expect_rows_of(self, most_bytes: float) -> None:
-        """Spark 4 measures its Arrow batch after every row, which takes a third of a scan. Narrow rows need no limit."""
+        """Spark 4 measures its Arrow batch after every row, at a third of a scan's time. Narrow rows need no limit."""
         if "iceberg" in self.jars and settings.BATCH_BYTES not in self.conf and most_bytes <= _NARROW_BYTES:
             self.spark.conf.set(settings.BATCH_BYTES, str(2**31 - 1))
 

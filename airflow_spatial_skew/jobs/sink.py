@@ -110,7 +110,8 @@ def _take_back(job: Job, output: Output, snapshot: Snapshot) -> None:
     table = jvm.org.apache.iceberg.spark.Spark3Util.loadIcebergTable(job.spark._jsparkSession, name)
     deletion, files = table.newDelete(), table.snapshot(snapshot.snapshot_id).addedDataFiles(table.io()).iterator()
     while files.hasNext():
-        deletion.deleteFile(files.next().location())
+        # Never by its path: Py4J would choose an inner method of that name, which erases the file.
+        deletion.deleteFile(files.next())
     deletion.commit()
 
 

@@ -86,7 +86,7 @@ class FileCells:
 def _distinct(codes: Ints) -> Ints:
     """np.unique hashes integers, which takes several times as long as sorting them."""
     codes.sort()
-    return codes[np.diff(codes, prepend=-1) != 0]
+    return codes.compress(np.diff(codes, prepend=-1) != 0)
 
 
 def surveyed(spec: JoinSpec, side: Side, source: Source) -> Source:
