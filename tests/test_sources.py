@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 from airflow_spatial_skew.cluster.frame_source import FrameSource
+from airflow_spatial_skew.cluster.frames import is_plain_scan
 from airflow_spatial_skew.cluster.sources import Census, as_rdd
 from airflow_spatial_skew.tables.splits import Split, deal_evenly
 
@@ -46,3 +47,19 @@ def test_a_dataframes_sample_is_bounded_and_fair_whatever_its_first_rows_are(spa
     assert (sum(each.rows for each in counted), max(each.longest for each in counted)) == (100_000, 9000)
     assert 900 < len(weights) < 2300
     assert weights.sum() == pytest.approx(100_000, rel=0.12)
+
+
+def test_only_a_plain_scan_is_trusted_to_repeat_its_order(bench, tmp_path):
+    table = bench.spark.table(f"embedded.{bench.put(pa.table({'a': [1, 2]}))}")
+    table.write.parquet(str(tmp_path / "files"))
+    files = bench.spark.read.parquet(str(tmp_path / "files"))
+    for scan in (table, files):
+        assert is_plain_scan(scan.where("a > 1").selectExpr("a + 1"))
+        changed = [
+            scan.repartition(2),
+            scan.distinct(),
+            scan.where("rand() < 0.5"),
+            scan.join(files, "a"),
+            scan.limit(1),
+        ]
+        assert not any(map(is_plain_scan, changed))

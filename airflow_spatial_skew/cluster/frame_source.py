@@ -11,7 +11,7 @@ from pyspark import RDD
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from airflow_spatial_skew.cluster.frames import column, from_frame
+from airflow_spatial_skew.cluster.frames import column, from_frame, is_plain_scan
 from airflow_spatial_skew.cluster.sources import (
     Census,
     Floats,
@@ -80,7 +80,7 @@ class FrameSource(Source):
         return sum(self._head[name].mean + 4 for name in columns)
 
     def with_stable_order(self, columns: Sequence[str]) -> Source:
-        if self.order_is_stable:
+        if self.order_is_stable or is_plain_scan(self.frame):
             return self
         # After a shuffle, rows arrive in any order. Those that tie here are equal, and so interchangeable.
         values = [

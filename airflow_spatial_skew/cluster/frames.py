@@ -50,6 +50,20 @@ def count_and_drop(frame: DataFrame) -> int:
     return int(seen.get["rows"])
 
 
+def is_plain_scan(frame: DataFrame) -> bool:
+    """Whether it only filters and projects Iceberg's or Spark's files, so that a retried task repeats its order."""
+    plan = frame._jdf.queryExecution().optimizedPlan()
+    if not plan.deterministic():
+        return False
+    while plan.nodeName() in ("Project", "Filter"):
+        plan = plan.child()
+    if plan.nodeName() == "DataSourceV2ScanRelation":
+        return bool(plan.scan().getClass().getName().startswith("org.apache.iceberg."))
+    return bool(
+        plan.nodeName() == "LogicalRelation" and plan.relation().getClass().getSimpleName() == "HadoopFsRelation"
+    )
+
+
 def from_frame(frame: DataFrame, work: Callable[[Iterator[pa.Table]], Iterable[T]]) -> "RDD[T]":
     """Run `work` on each partition, in the task that computes it."""
 
