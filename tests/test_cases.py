@@ -141,6 +141,10 @@ def test_invalid_shapes_give_the_same_rows_under_any_plan_and_are_counted(bench)
     assert seen[0] == seen[1] == seen[2]
     assert (result.rows, result.left.invalid_shapes) == (73_145, 17)
     assert bench.join(*names, predicate="contains", columns=["a3"]).rows == 73_136
+
+
+def test_sedona_refuses_invalid_shapes(bench):
+    names = (bench.put(shared_table(name)) for name in ("europe_countries_10m", "geonames_cities500"))
     with pytest.raises(BadInput, match=r"invalid shape in the row where a3 = .*strategy='auto'"):
         bench.join(*names, strategy="sedona")
 

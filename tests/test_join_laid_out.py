@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import shapely
+from layouts import append_foreign, numbered
 from support import nested_loop
 
 from airflow_spatial_skew.model.layout import BuildMappingRequest, RewriteLayoutRequest
@@ -30,7 +31,7 @@ def test_a_laid_out_side_is_not_shuffled_until_another_writer_adds_rows(bench):
     near = {"predicate": "dwithin", "distance": 0.5, "distance_unit": "crs"}
     assert bench.pairs(other, laid, how="left", **near, **options) == nested_loop(zones, points, "dwithin", "left", 0.5)
 
-    bench.sql(f"INSERT INTO embedded.{laid} (id, geom) VALUES (-1, X'{zones[0].centroid.wkb_hex}')")
+    append_foreign(bench, laid, numbered([zones[0].centroid], -1))
     foreign = bench.join(laid, other, columns="id", **options)
     assert "laid out" not in foreign.plan.reason
     assert foreign.rows == nested_loop([*points, zones[0].centroid], zones).total()

@@ -11,6 +11,7 @@ from support import THROUGH_SPARK, nested_loop, shapes_table
 
 from airflow_spatial_skew.geometry.index import BoxIndex
 from airflow_spatial_skew.geometry.predicates import Relation
+from airflow_spatial_skew.geometry.sieve import MEET, sift
 from airflow_spatial_skew.model.join import How, Predicate
 
 PREDICATES, HOWS = get_args(Predicate), get_args(How)
@@ -53,6 +54,14 @@ def test_the_kernel_agrees_with_geos_on_every_pair(predicate, seed):
         holds = relation.holds(one, lefts, other, rights)
         found.update(zip(lefts[holds].tolist(), rights[holds].tolist(), strict=True))
     assert found == nested_loop(left, right, predicate, distance=distance)
+
+
+def test_shapes_that_share_a_vertex_meet_without_geos():
+    squares = [shapely.box(x / 7, y / 7, (x + 1) / 7, (y + 1) / 7) for x in range(5) for y in range(5)]
+    shapes = Relation("intersects").read(shapes_table(squares)["geom"])
+    [(lefts, rights)] = BoxIndex(shapes.boxes).overlaps(BoxIndex(shapes.boxes))
+    assert Counter(zip(lefts.tolist(), rights.tolist(), strict=True)) == nested_loop(squares, squares)
+    assert set(sift(shapes.edges, lefts, shapes.edges, rights, 0.0)) == {MEET}
 
 
 @pytest.mark.parametrize("seed", range(48))

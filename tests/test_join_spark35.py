@@ -1,4 +1,4 @@
-"""Part of the join's tests again, on Spark 3.5, without Sedona's jar."""
+"""Part of the join's tests again, on Spark 3.5, without Sedona's jar. `make test-spark35` runs them all."""
 
 import os
 import subprocess
@@ -9,7 +9,9 @@ from support import ROOT
 
 FOLDER = ROOT / ".tools/spark35"
 CHOSEN = [
-    *(f"test_join_properties.py::test_any_join_gives_the_nested_loops_rows[{seed}]" for seed in (3, 7, 14, 21, 28, 35)),
+    *(f"test_join_properties.py::test_any_join_gives_the_nested_loops_rows[{seed}]" for seed in (3, 7, 14, 21, 28)),
+    "test_join_tables.py::test_inputs_are_pinned_when_the_job_is_prepared[spark]",
+    "test_join_tables.py::test_renamed_promoted_added_and_readded_columns_in_a_partitioned_table[spark]",
     "test_join_tables.py::test_every_type_passes_through_unchanged[partitioned-spark]",
     "test_join_options.py::test_the_function_gives_the_same_rows_when_tasks_fail_and_are_retried[partitioned]",
     "test_join_options.py::test_aggregates_equal_sparks_over_the_nested_loops_rows[partitioned-full]",

@@ -24,17 +24,20 @@ def read_table(spark: SparkSession, catalog: str, scan: Scan) -> DataFrame:
     if scan.snapshot is None:
         frame = spark.createDataFrame([], types)
     else:
-        reader = spark.read.option("versionAsOf", scan.snapshot_id)
+        # Spark 3 ignores versionAsOf without a word. Iceberg's own option there shows today's columns.
+        is_spark_3 = spark.version.startswith("3.")
+        reader = spark.read.option("snapshot-id" if is_spark_3 else "versionAsOf", scan.snapshot_id)
         if pa.bool_() in scan.schema.types:  # The vectorised reader fails on booleans that PyArrow wrote.
             reader = reader.option("vectorization-enabled", "false")
         frame = reader.table(table_name(catalog, scan.name))
         then = scan.table.schemas().get(
             now.schema_id if scan.snapshot.schema_id is None else scan.snapshot.schema_id, now
         )
-        if not index_by_name(then).items() <= index_by_name(now).items():
-            # Iceberg would apply a pushed filter to the column that has that name today. None passes this one.
+        old, new = index_by_name(then).items(), index_by_name(now).items()
+        if old != new if is_spark_3 else not old <= new:
+            # Iceberg would apply a pushed filter to another column of that name, or find none. None passes this one.
             frame = frame.where(F.monotonically_increasing_id() >= 0)
-        if then != now:  # Spark shows a snapshot under the columns that it was written with.
+        if then != now and not is_spark_3:  # Spark shows a snapshot under the columns that it was written with.
             frame = frame.select(*_evolved_fields(column, then.fields, now.fields, types))
     return frame.where(F.expr(scan.where)) if scan.where else frame
 

@@ -33,8 +33,8 @@ REQUEST, RESULT = RewriteLayoutRequest, RewriteLayoutResult
 STEP, VERSION = "spatial-skew.rewrite-step", "spatial-skew.mapping-version"
 CONFLICTS_IN_A_ROW = 5
 OTHER_WRITERS = (
-    "Other writers must then name their columns in an INSERT (PyIceberg must supply a null layout_cell), and overwrite "
-    "by a filter: a dynamic partition overwrite, like an upsert, would leave the old rows in their cells."
+    "Other writers must then name their columns in an INSERT (Spark 3.5 and PyIceberg must supply nulls for ours), and "
+    "overwrite by a filter: a dynamic partition overwrite, like an upsert, would leave the old rows in their cells."
 )
 
 log = logging.getLogger(__name__)
