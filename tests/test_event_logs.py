@@ -397,3 +397,11 @@ def test_a_log_of_a_gigabyte_fits_in_300_mb():
     figures = json.loads(done.stdout)
     assert (figures["tasks_read"], figures["finding"]) == (figures["tasks"], "input_skew")
     assert figures["peak_mb"] < 300
+
+
+@pytest.mark.parametrize(("held", "kind"), [(1_000_000, "input_skew"), (30_000, "unexplained")])
+def test_a_task_that_hangs_for_hours_is_still_explained_by_its_rows(tmp_path, held, kind):
+    log = Log().submit(0, 1).task(0, 1, rows=0, sent=150_000 + held).complete()
+    log.submit(1, 16, rdd="CoGroupedRDD", parents=[0]).even(range(15), 1).task(15, 0, start=3, end=None)
+    log.now += 30_000
+    assert kinds(log.end().save(tmp_path / "log")) == [kind]

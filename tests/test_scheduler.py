@@ -1,6 +1,7 @@
 """Every example DAG, and faults, under a real scheduler with PostgreSQL, S3 and a Spark cluster."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -103,6 +104,9 @@ def airflow(tmp_path_factory, stack, statsd):
 
 def question(airflow, run):
     airflow.wait_for_task(run, "review", "awaiting_input")
+    # Airflow 3.3 fails a task that is answered before its scheduler has seen it pause.
+    seen = f"task_id=review, run_id={run.rpartition('/')[2]}"
+    airflow.wait(lambda: re.search(f"Finished: .*{re.escape(seen)}", airflow.logs("scheduler.log", 0)), "the pause")
     return airflow.api("GET", f"{run}/taskInstances/review/-1/hitlDetails")
 
 

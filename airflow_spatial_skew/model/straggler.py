@@ -62,7 +62,10 @@ class Straggler:
     def _accounts(self, figure: Figure) -> bool:
         """Time grows at worst with the square of a count, and a row seldom costs ten times another."""
         ratio = self.balance.ratio
-        return figure(self.task) >= MIN_COUNT and self._times(figure) >= max(2, sqrt(ratio), ratio / 10)
+        needed = max(2, sqrt(ratio), ratio / 10)
+        if not self.task.finished:  # Its time goes on growing, which makes ten times the rows no less of a cause.
+            needed = min(needed, 10)
+        return figure(self.task) >= MIN_COUNT and self._times(figure) >= needed
 
     def _against(self, figure: Figure, what: str) -> str:
         what = "row" if (figure(self.task), what) == (1, "rows") else what
