@@ -80,8 +80,9 @@ def as_operators(inputs, table, zones, more, scratch):
         "FEATURE_TABLES": f"{table} {zones} {more}",
     }
     subprocess.run(["airflow", "db", "migrate"], env=env, check=True, capture_output=True)
-    printed = subprocess.run([sys.executable, dags / "features.py"], env=env, check=True, stdout=subprocess.PIPE).stdout
-    return json.loads(printed.splitlines()[-1])
+    found = Path(scratch, "seconds.json")
+    subprocess.run([sys.executable, dags / "features.py", found], env=env, check=True, stdout=subprocess.DEVNULL)
+    return json.loads(found.read_text())
 
 
 def as_functions(inputs, table, more):

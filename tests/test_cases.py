@@ -300,3 +300,14 @@ def test_awkward_column_names_stay_data(bench, strategy, conf):
     result = bench.join(left, right, strategy=strategy, job={"conf": conf}, **options)
     (row,) = bench.sql(f"SELECT * FROM embedded.{result.subject}")
     assert [row[name] for name in [*names, "order_right", "Geom WKB"]] == [*range(9), 7, shapely.Point(1, 1).wkb]
+
+
+def test_a_pile_under_shapes_that_the_sample_misses_is_balanced(bench, monkeypatch):
+    monkeypatch.setattr("airflow_spatial_skew.join.engine.SAMPLE_ROWS", 4000)
+    rng = np.random.default_rng(0)
+    points = np.vstack([rng.uniform(0, 100, (60_000, 2)), np.full((10_000, 2), 200.0)])
+    sides = [points, np.vstack([rng.uniform(0, 100, (200_000, 2)), np.full((5, 2), 200.0)])]
+    result = bench.join(*(bench.shapes(shapely.points(side)) for side in sides), partitions=8, columns="id")
+    found = [task.rows_out for stage in result.stages if stage.is_join for task in stage.tasks]
+    assert (result.plan.estimated_rows, sum(found)) == (0, 50_000)
+    assert max(found) < 1.2 * min(found)

@@ -88,7 +88,7 @@ def launch_settings(
         "spark.buffer.size": str(1 << 20),
         # One thread a task, and an allocator that keeps what it frees: page faults were a fifth of the time.
         "spark.executorEnv.OPENBLAS_NUM_THREADS": "1",
-        "spark.executorEnv.MIMALLOC_PURGE_DELAY": "10000",
+        "spark.executorEnv.MIMALLOC_PURGE_DELAY": "120000",
         "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": str(1 << 25),
         "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": str(1 << 29),
     }

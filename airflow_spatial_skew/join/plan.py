@@ -58,10 +58,10 @@ class Plan:
 
     @classmethod
     def pack(cls, cells: Cells, costs: Floats, buckets: Ints, dealt: Ints, tasks: int) -> "Plan":
-        """The dearest piece goes first, each to the task that has least so far."""
-        piece_costs = np.repeat(costs / buckets, buckets) + 1
-        owners, loads = np.empty(len(piece_costs), int), [(0.0, task) for task in range(tasks)]
-        for piece in np.argsort(-piece_costs, kind="stable"):
+        """A cell with a bucket for every task gives each one. Of the rest, the dearest goes to the task with least."""
+        piece_costs, is_free = np.repeat(costs / buckets, buckets) + 1, np.repeat(buckets != tasks, buckets)
+        owners, loads = ranges(np.zeros_like(buckets), buckets), [(0.0, task) for task in range(tasks)]
+        for piece in np.flatnonzero(is_free)[np.argsort(-piece_costs[is_free], kind="stable")]:
             load, owners[piece] = loads[0]
             heapq.heapreplace(loads, (load + piece_costs[piece], loads[0][1]))
         task_costs = np.bincount(owners, piece_costs, tasks).astype(float)

@@ -29,6 +29,8 @@ AUTO_BROADCAST_ROWS = 100_000
 """Every chunk of the streamed side is searched once for each of these rows."""
 TOLERATED_REPLICATION = 1.5
 MIN_HOT_SAMPLE = 8
+SHARED_PILE_ROWS = 1000
+"""A task's share of a pile must be this large to be worth a piece."""
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,10 @@ def _by_tile(options: JoinOptions, estimate: Estimate, record: PlanRecord) -> De
         if loads.costs.sum() <= TOLERATED_REPLICATION * costs.sum():
             break
     undivided = np.bincount(tiles.holding(points), costs, len(tiles)) > target
-    plan = loads.plan(tiles, np.where(undivided & (options.grid != "equalgrid"), loads.buckets(tasks), 1), tasks)
+    # A pile's cost hangs on the few shapes over it, which a sample can miss. Shared by all tasks, any cost is even.
+    is_shared = loads.rows.max(axis=0) >= tasks * np.maximum(loads.rows.min(axis=0), SHARED_PILE_ROWS)
+    buckets = np.where(is_shared, tasks, loads.buckets(tasks))
+    plan = loads.plan(tiles, np.where(undivided & (options.grid != "equalgrid"), buckets, 1), tasks)
     piles = _piles(tiles, samples, loads.rows.max(axis=0))
     shown = np.clip(tiles.extents, np.tile(extent[:2], 2), np.tile(extent[2:], 2))
     described = [loads.describe(plan, at, extent=tuple(shown[at]), pile=piles.get(at)) for at in range(len(tiles))]

@@ -1,8 +1,10 @@
-"""Every operator and sensor in a row, for features.py. Run as a script, it prints what parsing and each task took."""
+"""Every operator and sensor in a row, for features.py. Run as a script, it writes what each step took to a file."""
 
 import json
 import os
+import sys
 import time
+from pathlib import Path
 
 from airflow.sdk import DAG, BaseOperator, chain
 
@@ -40,4 +42,4 @@ if __name__ == "__main__":
     tasks = dag.test().get_task_instances()
     assert not [task.task_id for task in tasks if task.state == "failed"]
     seconds = {task.task_id.removeprefix("g.").replace("assert_balanced", "check"): task.duration for task in tasks}
-    print(json.dumps(seconds | {"parsing": parsing}))
+    Path(sys.argv[1]).write_text(json.dumps(seconds | {"parsing": parsing}))
