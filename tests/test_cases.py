@@ -307,7 +307,8 @@ def test_a_pile_under_shapes_that_the_sample_misses_is_balanced(bench, monkeypat
     rng = np.random.default_rng(0)
     points = np.vstack([rng.uniform(0, 100, (60_000, 2)), np.full((10_000, 2), 200.0)])
     sides = [points, np.vstack([rng.uniform(0, 100, (200_000, 2)), np.full((5, 2), 200.0)])]
-    result = bench.join(*(bench.shapes(shapely.points(side)) for side in sides), partitions=8, columns="id")
+    names = (bench.shapes(shapely.points(side)) for side in sides)
+    result = bench.join(*names, strategy="partitioned", partitions=8, columns="id")
     found = [task.rows_out for stage in result.stages if stage.is_join for task in stage.tasks]
     assert (result.plan.estimated_rows, sum(found)) == (0, 50_000)
     assert max(found) < 1.2 * min(found)
