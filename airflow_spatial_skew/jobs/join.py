@@ -152,14 +152,16 @@ class _Run:
             return _committed(measured(job, planned, watch.stages()), snapshot)
 
     def _source(self, side: Side) -> "Source":
-        """With the cell of each file, if all of them are laid out by the geometry that is joined."""
+        """With the cell of each file, if all are laid out by the geometry that is joined and the plan may use that."""
         from airflow_spatial_skew.cluster.sources import FileSource
 
-        scan = self.scans[side.number]
+        scan, options = self.scans[side.number], self.spec.options
         source = self.job.source(scan)
         if (
             not isinstance(source, FileSource)
             or not side.geometry
+            or options.strategy not in ("auto", "partitioned")
+            or options.grid != "kdbtree"
             or laid_out_geometry(scan.table) != side.geometry.name
         ):
             return source

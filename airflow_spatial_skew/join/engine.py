@@ -70,7 +70,7 @@ class Join:
             size = wanted
         check_output_size(cluster.context, spec, sources, estimated, self.slots)
         given = HotKeys(spec.options.hot_keys) if spec.options.hot_keys else hot
-        decision = decide(spec, estimated, self.slots, given, self._laid_out)
+        decision = decide(spec, estimated, self.slots, given, self._laid_out())
         self.plan, self.record = decision.plan, decision.record
         self.warnings += decision.warnings
         log.info("Strategy %s with %d tasks: %s.", self.record.strategy, self.record.tasks, self.record.reason)

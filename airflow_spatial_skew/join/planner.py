@@ -1,6 +1,6 @@
 """From estimates to a strategy and its plan."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import ceil
 
@@ -61,7 +61,7 @@ def decide(
     estimate: Estimate,
     slots: int,
     hot: HotKeys | None = None,
-    laid_out: Callable[[], FileCells | None] = lambda: None,
+    laid_out: FileCells | None = None,
 ) -> Decision:
     options, samples = spec.options, estimate.samples
     small = int(samples[1].total_bytes <= samples[0].total_bytes)
@@ -73,8 +73,7 @@ def decide(
         return Decision(Broadcast(small, tasks, costs.astype(float)), record)
     if strategy == "salted":
         return _by_key(options, estimate, record, hot)
-    cells = laid_out() if options.grid == "kdbtree" else None
-    return (cells and _by_layout(cells, estimate, record)) or _by_tile(options, estimate, record)
+    return (laid_out and _by_layout(laid_out, estimate, record)) or _by_tile(options, estimate, record)
 
 
 def _strategy(spec: JoinSpec, samples: tuple[Sample, Sample], small: int) -> tuple[str, str]:
