@@ -64,6 +64,30 @@ def test_shapes_that_share_a_vertex_meet_without_geos():
     assert set(sift(shapes.edges, lefts, shapes.edges, rights, 0.0)) == {MEET}
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_points_fare_in_a_large_area_as_geos_says(seed):
+    rng = np.random.default_rng(seed)
+    discs = shapely.buffer(shapely.points(rng.integers(0, 64, (40, 2))), rng.integers(1, 9, 40))
+    tangle = shapely.Polygon(np.cumsum(rng.integers(-2, 3, (900, 2)), axis=0) + 32)
+    areas = [
+        shapely.union_all(discs),
+        shapely.MultiPolygon(discs),
+        shapely.union_all(discs).envelope - discs[0],
+        tangle,
+    ]
+    areas = shapely.segmentize(areas[:3], 0.5).tolist() + areas[3:]
+    points = shapely.points(rng.integers(-40, 300, (20_000, 2)) / 4)
+    relation = Relation("intersects")
+    one, other = (relation.read(shapes_table(list(side))["geom"]) for side in (points, areas))
+    assert other.edges.grid_sides.all()
+    found = np.zeros((len(areas), len(points)), bool)
+    for lefts, rights in BoxIndex(one.boxes).overlaps(BoxIndex(other.boxes)):
+        found[rights, lefts] = relation.holds(one, lefts, other, rights)
+    shapely.prepare(areas)
+    shapely.intersects_xy(areas, shapely.bounds(areas)[:, :2])  # An invalid area's first test follows another rule.
+    assert (found == [shapely.intersects(area, points) for area in areas]).all()
+
+
 @pytest.mark.parametrize("seed", range(48))
 def test_any_join_gives_the_nested_loops_rows(bench, seed):
     rng = np.random.default_rng(seed)

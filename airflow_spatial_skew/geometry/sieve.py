@@ -11,8 +11,6 @@ from airflow_spatial_skew.geometry.shapes import AREA, MIXED, POINT, Shapes
 APART, MEET, UNSURE = 0, 1, 2
 """A point MEETs an area only if it is strictly inside."""
 
-_UNTESTED = 3
-
 BANDED_VERTICES = 48
 _GRIDDED_VERTICES = 128
 _ROUNDING = 1e-14
@@ -34,7 +32,7 @@ class Edges(NamedTuple):
     grid_sides: Ints
     grid_starts: Ints
     squares: NDArray[np.int8]
-    """UNSURE where an edge may pass. Between two such in a row, all points fare like the first one tested."""
+    """UNSURE where an edge may pass, and elsewhere how every point in the square fares."""
 
     @classmethod
     def of(cls, shapes: Shapes) -> "Edges":
@@ -99,7 +97,7 @@ def _mark_squares(
                 length, area = length + across + up, area + across * up
             sides[shape] = 2 * min(count / length, np.sqrt(count / area))  # So that an edge marks only a few squares.
         firsts[shape + 1] = firsts[shape] + sides[shape] * sides[shape]
-    squares = np.full(firsts[-1], _UNTESTED, np.int8)
+    squares = np.zeros(firsts[-1], np.int8)
     for shape in range(len(kinds)):
         side, west, south, east, north = (
             sides[shape],
@@ -114,8 +112,14 @@ def _mark_squares(
             if vertex > starts[shape] and steps[vertex - 1]:
                 for line in range(min(row, y), max(row, y) + 1):
                     for square in range(min(column, x), max(column, x) + 1):
-                        squares[firsts[shape] + line * side + square] = UNSURE
+                        squares[firsts[shape] + line * side + square] |= UNSURE
+                    # The lowest bit counts the edges that cross the top of the line, each in one of its own squares.
+                    squares[firsts[shape] + line * side + x] ^= line < max(row, y)
             column, row = x, y
+    inside = 0  # Rings are closed, so this is 0 again at the end of every line.
+    for square in range(len(squares)):
+        inside ^= squares[square] & 1
+        squares[square] = UNSURE if squares[square] & UNSURE else inside
     return sides, firsts, squares
 
 
@@ -141,21 +145,13 @@ def _side(x0: float, y0: float, x1: float, y1: float, x: float, y: float) -> int
 @inner
 def _locate(x: float, y: float, of: Edges, shape: int) -> int:
     """The point must lie in the area's box."""
-    side, square = of.grid_sides[shape], -1
+    side = of.grid_sides[shape]
     if side:
         row = _band(y, of.boxes[shape, 1], of.boxes[shape, 3], side)
         square = of.grid_starts[shape] + row * side + _band(x, of.boxes[shape, 0], of.boxes[shape, 2], side)
-        if of.squares[square] <= MEET:
+        if of.squares[square] != UNSURE:
             return int(of.squares[square])
-    verdict = _cast_ray(x, y, of, shape)
-    if side and of.squares[square] == _UNTESTED:
-        first = square - (square - of.grid_starts[shape]) % side
-        while square > first and of.squares[square - 1] == _UNTESTED:
-            square -= 1
-        while square < first + side and of.squares[square] == _UNTESTED:
-            of.squares[square] = verdict
-            square += 1
-    return verdict
+    return _cast_ray(x, y, of, shape)
 
 
 @inner
