@@ -79,7 +79,7 @@ def run_ours(inputs, case, more):
     line += ["--catalog", "lake", "--columns", case.columns, "--json", *case.options, *more]
     seconds, printed = timed(line, inputs.environment)
     stage = next(stage for stage in json.loads(printed)["stages"] if stage["is_join"])
-    tasks = [task["seconds"] - task["setup_seconds"] for task in stage["tasks"]]
+    tasks = [task["seconds"] for task in stage["tasks"]]
     return {"seconds": seconds, "rows": fingerprint(inputs, "bench.ours"), "tasks": tasks}
 
 

@@ -15,6 +15,7 @@ CHOSEN = [
     "test_join_tables.py::test_every_type_passes_through_unchanged[partitioned-spark]",
     "test_join_options.py::test_the_function_gives_the_same_rows_when_tasks_fail_and_are_retried[partitioned]",
     "test_join_options.py::test_aggregates_equal_sparks_over_the_nested_loops_rows[partitioned-full]",
+    "test_frames.py",
     "test_output.py::test_overwrite_replaces_only_its_partitions[day-spark]",
 ]
 

@@ -1,13 +1,13 @@
 """An input that Spark reads: any DataFrame, and any Iceberg table."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from pyspark import RDD
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
@@ -15,6 +15,7 @@ from airflow_spatial_skew.cluster.frames import column, from_frame, is_plain_sca
 from airflow_spatial_skew.cluster.sources import (
     Census,
     Floats,
+    Pass,
     Source,
     Summarise,
     Work,
@@ -31,6 +32,8 @@ NESTED_BYTES = 128
 """A guess at the size of a list, map or struct."""
 UNEVEN = 1.3
 HEAD_ROWS = 1024
+UNSEEN_BYTES = 128 << 10
+"""Before the census, any row may be a giant."""
 
 
 class _Lengths(NamedTuple):
@@ -45,19 +48,22 @@ class FrameSource(Source):
     schema: pa.Schema
     reader: str = "spark"
     order_is_stable: bool = False
+    longest: int = 0
+    """The most bytes that a census found in one value."""
 
-    def map(self, columns: Sequence[str], work: Work[Item], tasks: int, costs: Floats | None = None) -> "RDD[Item]":
+    def map(self, columns: Sequence[str], work: Work[Item], tasks: int, costs: Floats | None = None) -> Pass[Item]:
         frame = self._select(columns)
         if costs is not None:
             parts = np.pad(costs, (0, max(frame.rdd.getNumPartitions() - len(costs), 0)))
             if len(parts) < tasks or parts.max() > UNEVEN * parts.mean():
                 frame = frame.repartition(tasks)
         chunks = self._chunker(columns)
-        return from_frame(frame, lambda tables: work(chunk for chunk, _ in chunks(tables)))
+        widest = self.longest + sum(self._head[name].longest for name in columns)
+        return from_frame(frame, lambda part, tables: work(chunk for chunk, _ in chunks(part, tables)), widest)
 
     def sample(
         self, columns: Sequence[str], size: int, seed: int, summarise: Summarise[Item], tasks: int
-    ) -> "tuple[RDD[Item | Census], list[Census]]":
+    ) -> tuple[Pass[Item | Census], list[Census]]:
         # Counting reads no column, and often only metadata. The first rows stand in for the lengths of the rest.
         rows, head, length = self._count, self._head[columns[0]], self._length(columns[0])
         base = size / max(rows, 1)
@@ -67,17 +73,20 @@ class FrameSource(Source):
         drawn = self._select(columns, odds.alias("odds")).where(F.rand(seed) < F.col("odds"))
         chunks = self._chunker(columns)
 
-        def draw(tables: Iterator[pa.Table]) -> Iterator[Item | Census]:
-            for chunk, table in chunks(tables):
+        def draw(part: int, tables: Iterator[pa.Table]) -> Iterator[Item | Census]:
+            for chunk, table in chunks(part, tables):
                 lengths, so_far = first_lengths(chunk), table["odds"].to_numpy()
                 yield Census(seed, 0, int(lengths.max()))
                 mean = float(np.average(lengths, weights=1 / so_far))
                 yield from thinned(chunk, chances(base, lengths, mean), seed, summarise, so_far)
 
-        return from_frame(drawn, draw), [Census(seed, rows, head.longest)]
+        return from_frame(drawn, draw, max(head.longest, UNSEEN_BYTES)), [Census(seed, rows, head.longest)]
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         return sum(self._head[name].mean + 4 for name in columns)
+
+    def expecting(self, longest: int) -> Source:
+        return self._with(longest=longest)
 
     def with_stable_order(self, columns: Sequence[str]) -> Source:
         if self.order_is_stable or is_plain_scan(self.frame):
@@ -87,7 +96,13 @@ class FrameSource(Source):
             F.to_json(column(name)) if "map<" in str(self.schema.field(name).type) else column(name) for name in columns
         ]
         order = F.xxhash64(*(part for value in values for part in (value.isNull(), value)))
-        return replace(self, frame=self.frame.sortWithinPartitions(order), order_is_stable=True)
+        return self._with(frame=self.frame.sortWithinPartitions(order), order_is_stable=True)
+
+    def _with(self, **changes: Any) -> Source:
+        """The same rows, so what Spark was asked about them still holds."""
+        source = copy(self)
+        vars(source).update(changes)
+        return source
 
     @cached_property
     def _count(self) -> int:
@@ -110,25 +125,24 @@ class FrameSource(Source):
     def _select(self, columns: Sequence[str], *more: Column) -> DataFrame:
         label = label_column(self.schema)
         extra = [column(label).alias("label")] if label and label not in columns else []
-        extra.append(F.spark_partition_id().alias("part"))
         return self.frame.select(*(column(name).alias(f"c{at}") for at, name in enumerate(columns)), *extra, *more)
 
-    def _chunker(self, columns: Sequence[str]) -> Callable[[Iterable[pa.Table]], Iterator[tuple[Chunk, pa.Table]]]:
+    def _chunker(self, columns: Sequence[str]) -> Callable[[int, Iterable[pa.Table]], Iterator[tuple[Chunk, pa.Table]]]:
         """Each chunk comes with all that was selected for it."""
         schema, label = pa.schema([self.schema.field(name) for name in columns]), label_column(self.schema)
 
-        def describer(table: pa.Table) -> Callable[[int], str]:
+        def describer(part: int, table: pa.Table) -> Callable[[int], str]:
             if label is None:
-                return lambda row: f"partition {table['part'][row]}"
+                return lambda row: f"partition {part}"
             values = table[columns.index(label) if label in columns else "label"]
             return lambda row: f"the row where {label} = {values[row].as_py()!r}"
 
-        def chunks(tables: Iterable[pa.Table]) -> Iterator[tuple[Chunk, pa.Table]]:
+        def chunks(part: int, tables: Iterable[pa.Table]) -> Iterator[tuple[Chunk, pa.Table]]:
             position = 0
             for table in gather(tables, CHUNK_BYTES):
                 rows = conform(table.select(range(len(schema))), schema).combine_chunks()
                 positions = np.arange(position, position + len(rows))
-                yield Chunk(rows, table["part"][0].as_py(), positions, describer(table)), table
+                yield Chunk(rows, part, positions, describer(part, table)), table
                 position += len(rows)
 
         return chunks

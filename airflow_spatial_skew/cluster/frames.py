@@ -1,23 +1,27 @@
 """Arrow tables into and out of Spark's DataFrames."""
 
-import pickle
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from typing import Any, TypeVar
 
 import pyarrow as pa
 from pyspark import RDD
-from pyspark.serializers import CPickleSerializer
+from pyspark.serializers import NoOpSerializer
 from pyspark.sql import Column, DataFrame, Observation, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
+from airflow_spatial_skew.cluster.sources import Pass
 from airflow_spatial_skew.cluster.worker import stop_rereading_spark_archives
 from airflow_spatial_skew.tables.arrow import conform, from_bytes, gather, row_bytes, runs_within, to_bytes
 
 T = TypeVar("T")
 
 BATCH_BYTES = 8 << 20
+MAX_BATCH_ROWS = 4096
+"""As many as Spark's Parquet reader holds, whatever their size."""
+_PIECE_BYTES = 4096
 
 
 def quoted(*parts: str) -> str:
@@ -64,33 +68,52 @@ def is_plain_scan(frame: DataFrame) -> bool:
     )
 
 
-def from_frame(frame: DataFrame, work: Callable[[Iterator[pa.Table]], Iterable[T]]) -> "RDD[T]":
-    """Run `work` on each partition, in the task that computes it."""
+def from_frame(frame: DataFrame, work: Callable[[int, Iterator[pa.Table]], Iterable[T]], widest: float) -> Pass[T]:
+    """Run `work` on each partition and its number, in the task that computes it. `widest` is a row's most bytes.
 
-    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        stop_rereading_spark_archives()
-        for item in work(pa.Table.from_batches([batch]) for batch in batches):
-            yield pa.record_batch([pa.array([pickle.dumps(item)], pa.binary())], ["item"])
+    `mapInArrow` would measure its batch after every row, and hand the results to a second Python process.
+    """
+    spark, schema = frame.sparkSession, to_arrow_schema(frame.schema)
+    rows_at_once = max(min(int(4 * BATCH_BYTES / max(widest, 1)), MAX_BATCH_ROWS), 1)
+    # The rows are computed under the settings of their own session, which must not get these.
+    packer = spark._jsparkSession.newSession()
+    packer.conf().set("spark.sql.execution.arrow.maxRecordsPerBatch", str(rows_at_once))
+    packer.conf().set("spark.sql.execution.arrow.useLargeVarTypes", "false")
+    rows = packer.internalCreateDataFrame(_internal_rows(frame), frame._jdf.schema(), False)
 
-    # `.rdd` would pickle each item again, and need another Python process in every task to undo that.
-    context, items = frame.sparkSession.sparkContext, frame.mapInArrow(run, "item binary")._jdf
-    jvm: Any = context._jvm
-    return RDD(getattr(items, "as")(jvm.org.apache.spark.sql.Encoders.BINARY()).javaRDD(), context, CPickleSerializer())
+    def run(number: int, batches: Iterator[bytes]) -> Iterable[T]:
+        return work(number, (pa.Table.from_batches([pa.ipc.read_record_batch(each, schema)]) for each in batches))
+
+    return Pass(RDD(rows.toArrowBatchRdd().toJavaRDD(), spark.sparkContext, NoOpSerializer()), run)
+
+
+def _internal_rows(frame: DataFrame) -> Any:
+    """Spark 3 generates a plan's code under the settings of the thread's active session, whichever that is."""
+    jvm: Any = frame.sparkSession.sparkContext._jvm
+    sessions = jvm.org.apache.spark.sql.SparkSession
+    before = sessions.getActiveSession()
+    sessions.setActiveSession(frame._jdf.sparkSession())
+    try:
+        return frame._jdf.queryExecution().toRdd()
+    finally:
+        sessions.setActiveSession(before.get()) if before.isDefined() else sessions.clearActiveSession()
 
 
 def to_frame(spark: SparkSession, tables: "RDD[pa.Table]", schema: StructType) -> DataFrame:
     """The tables' columns must be in the schema's order."""
     wanted = to_arrow_schema(schema)
 
+    # Spark 3 limits a batch only by its rows, so each table travels as small pieces, and then an empty one.
     def pack(partition: Iterable[pa.Table]) -> Iterator[tuple[bytes]]:
-        return ((to_bytes(table),) for table in gather(partition, BATCH_BYTES))
+        for data in map(to_bytes, gather(partition, BATCH_BYTES)):
+            yield from ((data[at : at + _PIECE_BYTES],) for at in range(0, len(data) + _PIECE_BYTES, _PIECE_BYTES))
 
     def unpack(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         stop_rereading_spark_archives()
-        for batch in batches:
-            for table in (from_bytes(value.as_buffer()) for value in batch[0]):
-                for run in runs_within(row_bytes(table), BATCH_BYTES):
-                    yield from conform(table[run], wanted).to_batches()
+        pieces = (piece for batch in batches for piece in batch[0].to_pylist())
+        for table in (from_bytes(b"".join(run)) for is_data, run in groupby(pieces, bool) if is_data):
+            for rows in runs_within(row_bytes(table), BATCH_BYTES):
+                yield from conform(table[rows], wanted).to_batches()
 
     return spark.createDataFrame(tables.mapPartitions(pack), "item binary", verifySchema=False).mapInArrow(
         unpack, schema

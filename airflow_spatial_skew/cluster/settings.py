@@ -26,8 +26,6 @@ EXECUTORS_LACK = "spark.spatial_skew.executorsLack"
 PACKAGES = "spark.spatial_skew.packages"
 """Replaces the Maven coordinates that we would ask for. Empty if the cluster has the jars."""
 TIME_ZONE = "spark.sql.session.timeZone"
-BATCH_ROWS, BATCH_BYTES = 16384, "spark.sql.execution.arrow.maxBytesPerBatch"
-SESSION = {TIME_ZONE: "UTC", "spark.sql.execution.arrow.maxRecordsPerBatch": str(BATCH_ROWS)}
 
 ICEBERG_VERSION, SEDONA_VERSION = "1.12.0", "1.9.1"
 _DRIVERS = {"sqlite": "org.xerial:sqlite-jdbc:3.54.1.0", "postgresql": "org.postgresql:postgresql:42.7.15"}

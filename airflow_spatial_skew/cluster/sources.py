@@ -1,9 +1,11 @@
 """An input whose rows tasks get as Arrow chunks, from Parquet files or through Spark."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple, TypeVar, Union
+from itertools import accumulate
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -21,8 +23,8 @@ Summarise = Callable[[Chunk, Floats], T]
 """Gets sampled rows, and how many rows each of them stands for."""
 
 TASK_BYTES = 128 << 20
-READ_COST = 5
-"""Nanoseconds to decode a stored byte of Parquet."""
+READ_COST = 3
+"""Nanoseconds to decode a stored byte of Parquet: from 2 for shapes to 5 for wide rows of numbers."""
 
 
 class Census(NamedTuple):
@@ -37,23 +39,26 @@ class Census(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _FilePass(Generic[T]):
-    hands: list[list[Split]]
-    run: Callable[[list[Split]], Iterable[T]]
+class Pass(Generic[T]):
+    """Tasks that read a source. `as_rdd` makes them runnable."""
 
-
-Pass = Union["RDD[T]", _FilePass[T]]
-"""Tasks that read a source. `as_rdd` makes them runnable."""
+    inputs: "RDD[Any] | list[Any]"
+    """A list has one item for each task."""
+    run: Callable[[int, Iterator[Any]], Iterable[T]]
+    """Gets a task's number in the pass, and its inputs."""
 
 
 def as_rdd(context: SparkContext, *passes: Pass[T]) -> "RDD[T]":
-    """One stage for all. Spark's own union would need a second Python process in every task."""
-    files = [each for each in passes if isinstance(each, _FilePass)]
-    if len(files) < len(passes):
-        rdds = [each if isinstance(each, RDD) else as_rdd(context, each) for each in passes]
-        return context.union(rdds) if len(rdds) > 1 else rdds[0]
-    runs, hands = [each.run for each in files], [(at, hand) for at, each in enumerate(files) for hand in each.hands]
-    return context.parallelize(hands, len(hands)).flatMap(lambda task: runs[task[0]](task[1]))
+    """One stage for all. A union of their results would need a second Python process in every task."""
+    given, runs = [each.inputs for each in passes], [each.run for each in passes]
+    inputs = [each if isinstance(each, RDD) else context.parallelize(each, len(each)) for each in given]
+    firsts = [0, *accumulate(rdd.getNumPartitions() for rdd in inputs)]
+
+    def run(number: int, items: Iterable[Any]) -> Iterable[T]:
+        at = bisect_right(firsts, number) - 1
+        return runs[at](number - firsts[at], iter(items))
+
+    return (context.union(inputs) if len(inputs) > 1 else inputs[0]).mapPartitionsWithIndex(run)
 
 
 class Source(ABC):
@@ -62,13 +67,13 @@ class Source(ABC):
     reader: str
 
     @abstractmethod
-    def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> "Pass[T]":
+    def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> Pass[T]:
         """Run `work` over all rows. Given each part's nanoseconds, the `tasks` get equal work; else that is a hint."""
 
     @abstractmethod
     def sample(
         self, columns: Sequence[str], size: int, seed: int, summarise: Summarise[T], tasks: int
-    ) -> "tuple[Pass[T | Census], list[Census]]":
+    ) -> tuple[Pass[T | Census], list[Census]]:
         """About `size` seeded rows, and the census so far. A long first column is likelier drawn, so giants show up."""
 
     @abstractmethod
@@ -78,6 +83,10 @@ class Source(ABC):
     def knowing(self, rows: int) -> "Source | None":
         """The same source, if it would sample better for knowing its row count."""
         return None
+
+    def expecting(self, longest: int) -> "Source":
+        """The same source, ready for a value of this many bytes in every row."""
+        return self
 
     def with_stable_order(self, columns: Sequence[str]) -> "Source":
         """The same rows, at positions that a retried task repeats."""
@@ -126,21 +135,22 @@ class FileSource(Source):
     def schema(self) -> pa.Schema:
         return self.files.schema
 
-    def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> "Pass[T]":
+    def map(self, columns: Sequence[str], work: Work[T], tasks: int, costs: Floats | None = None) -> Pass[T]:
         if costs is None:
             hands = deal_whole(self.splits, tasks)
         else:
             hands = deal_evenly(self.splits, np.pad(costs, (0, len(self.splits) - len(costs))), tasks, READ_COST)
         files = self.files
 
-        def run(hand: list[Split]) -> Iterable[T]:
+        def run(_: int, dealt: Iterator[list[Split]]) -> Iterable[T]:
+            [hand] = dealt
             return work(chunk for split in hand for chunk in files.read(split, columns))
 
-        return _FilePass(hands, run)
+        return Pass(hands, run)
 
     def sample(
         self, columns: Sequence[str], size: int, seed: int, summarise: Summarise[T], tasks: int
-    ) -> "tuple[Pass[T | Census], list[Census]]":
+    ) -> tuple[Pass[T | Census], list[Census]]:
         base, survey = size / max(self.known_rows or sum(split.rows for split in self.splits), 1), self.survey
 
         def draw(chunks: Iterator[Chunk]) -> Iterator[T | Census]:

@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound=Result, covariant=True)
 
-_NARROW_BYTES = (64 << 20) // settings.BATCH_ROWS
 _SHARED_MEMORY = "/dev/shm"
 _RECORDED_SETTINGS = re.compile(
     r"spark\.(spatial_skew|sedona|executor\.(memory|cores|instances)|driver\.memory|dynamicAllocation|serializer"
@@ -108,14 +107,9 @@ class Job:
             # An event log redacts a job's properties only if the application's own settings have their keys.
             self.context._jsc.sc().conf().set(key, "(set on the session)")
         session = {key: value for key, value in self.conf.items() if spark.conf.isModifiable(key)}
-        for key, value in (settings.SESSION | catalog | session).items():
+        for key, value in ({settings.TIME_ZONE: "UTC"} | catalog | session).items():
             spark.conf.set(key, value)
         return spark
-
-    def expect_rows_of(self, most_bytes: float) -> None:
-        """Spark 4 measures its Arrow batch after every row, at a third of a scan's time. Narrow rows need no limit."""
-        if "iceberg" in self.jars and settings.BATCH_BYTES not in self.conf and most_bytes <= _NARROW_BYTES:
-            self.spark.conf.set(settings.BATCH_BYTES, str(2**31 - 1))
 
     @cached_property
     def post(self) -> "Post":

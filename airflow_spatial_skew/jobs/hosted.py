@@ -28,9 +28,6 @@ class HostedJob(Job):
     def times_are_utc(self) -> bool:
         return self.spark.conf.get(settings.TIME_ZONE) in ("UTC", "Etc/UTC")
 
-    def expect_rows_of(self, most_bytes: float) -> None:
-        """The session's settings are its owner's."""
-
     @cached_property
     def spark(self) -> SparkSession:
         refuse_spark_connect(self.session)

@@ -121,7 +121,6 @@ class _Run:
         cluster = Cluster(job.context, lambda: job.spark, job.post, job.times_are_utc)
         with Watch(job.context) as watch:
             join = Join(cluster, self.spec, list(map(self._source, self.spec.sides)), self._approved_hot_keys())
-            job.expect_rows_of(sum(each.longest + each.sizes.max(initial=0) for each in join.samples))
             planned = self._planned(join.record, join.inputs, join.warnings)
             result = cache(lambda: measured(job, planned, join.annotate(watch.stages())))
             if self.request.explain:

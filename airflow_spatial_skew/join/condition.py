@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark import RDD
 
+from airflow_spatial_skew.cluster.sources import as_rdd
 from airflow_spatial_skew.join.events import Events
 from airflow_spatial_skew.join.rows import PAIR, ROLE
 from airflow_spatial_skew.join.spec import ALIASES, JoinSpec
@@ -60,7 +61,11 @@ def filter_in_spark(spec: JoinSpec, frame: "DataFrame", exempt: "Column | None" 
 
 
 def through_spark(
-    spark: "SparkSession", events: Events, tables: "RDD[pa.Table]", then: Callable[[Iterator[pa.Table]], Iterable[T]]
+    spark: "SparkSession",
+    events: Events,
+    tables: "RDD[pa.Table]",
+    then: Callable[[Iterator[pa.Table]], Iterable[T]],
+    widest: float,
 ) -> "RDD[T]":
     """All within the join's own task, and in order."""
     from pyspark.sql import functions as F
@@ -69,4 +74,5 @@ def through_spark(
 
     frame = to_frame(spark, tables, spark_schema(events.schema))
     frame = filter_in_spark(events.spec, frame, F.col(ROLE) != PAIR if events.has_roll_call else None)
-    return from_frame(frame, lambda kept: then(conform(table, events.schema) for table in kept))
+    tested = from_frame(frame, lambda _, kept: then(conform(table, events.schema) for table in kept), widest)
+    return as_rdd(spark.sparkContext, tested)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyspark import RDD, SparkContext
 
 from airflow_spatial_skew.cluster.exchange import Parcel, Post, shuffle
-from airflow_spatial_skew.cluster.meter import JOIN_STAGE, Meter, task_slots
+from airflow_spatial_skew.cluster.meter import JOIN_STAGE, Counts, Meter, setting_up, task_slots
 from airflow_spatial_skew.cluster.sources import TASK_BYTES, FileSource, Pass, Source, as_rdd, task_number
 from airflow_spatial_skew.join import condition
 from airflow_spatial_skew.join.aggregate import Aggregator
@@ -19,13 +19,13 @@ from airflow_spatial_skew.join.cost import estimate
 from airflow_spatial_skew.join.events import Events
 from airflow_spatial_skew.join.laid_out import FileCells, surveyed
 from airflow_spatial_skew.join.plan import KeyGroups, Plan
-from airflow_spatial_skew.join.planner import AUTO_BROADCAST_BYTES, Broadcast, HotKeys, decide, task_count
+from airflow_spatial_skew.join.planner import AUTO_BROADCAST_BYTES, WORTH_A_TASK, Broadcast, HotKeys, decide, task_count
 from airflow_spatial_skew.join.route import GIANT_VERTICES, Router
 from airflow_spatial_skew.join.rows import COPY, Rows, with_roles
 from airflow_spatial_skew.join.sample import MAX_SAMPLE_ROWS, POINT_WKB_BYTES, SAMPLE_ROWS, draw_samples
 from airflow_spatial_skew.join.settle import Claim, Settler, settle_claims
 from airflow_spatial_skew.join.spec import RIGHT, JoinSpec, Side
-from airflow_spatial_skew.join.task import JoinStage, Shared
+from airflow_spatial_skew.join.task import JoinStage, Shared, grow_heaps
 from airflow_spatial_skew.model.errors import SpatialSkewError
 from airflow_spatial_skew.model.join_result import InputRecord
 from airflow_spatial_skew.model.tasks import StageRecord
@@ -57,7 +57,7 @@ class Join:
     """Creating one samples both sides and plans. `run` gives the lazy rest."""
 
     def __init__(self, cluster: Cluster, spec: JoinSpec, sources: Sequence[Source], hot: HotKeys | None = None) -> None:
-        self.cluster, self.spec, self.sources = cluster, spec, sources
+        self.cluster, self.spec = cluster, spec
         self.slots, self.meter = task_slots(cluster.context), Meter.of(cluster.context)
         size, sampled = SAMPLE_ROWS, [surveyed(spec, side, sources[side.number]) for side in spec.sides]
         while True:
@@ -68,6 +68,8 @@ class Join:
             if wanted <= 2 * size or all(sample.rows <= size for sample in self.samples):
                 break
             size = wanted
+        self._is_sizeable = estimated.total >= WORTH_A_TASK
+        self.sources = [source.expecting(each.longest) for source, each in zip(sources, self.samples, strict=True)]
         check_output_size(cluster.context, spec, sources, estimated, self.slots)
         given = HotKeys(spec.options.hot_keys) if spec.options.hot_keys else hot
         decision = decide(spec, estimated, self.slots, given, self._laid_out())
@@ -143,7 +145,8 @@ class Join:
             yield from deliver(settle_claims(events, claims))
 
         if test and simple is None:
-            finished = condition.through_spark(self.cluster.session(), events, tables, finish)
+            widest = sum(each.longest + each.sizes.max(initial=0) for each in self.samples)
+            finished = condition.through_spark(self.cluster.session(), events, tables, finish, widest)
         else:
             finished = tables.mapPartitions(finish)
         return shuffle(finished, slots).mapPartitions(settle) if defers else finished
@@ -160,7 +163,7 @@ class Join:
         parcels = as_rdd(
             context, self.sources[small.number].map(small.read, packing, self._read_tasks(small))
         ).collect()
-        stage = JoinStage(events, plan.tasks, context.broadcast(Shared(parcels)))
+        stage = self._ready(JoinStage(events, plan.tasks, context.broadcast(Shared(parcels))))
         work = self.meter.counting(JOIN_STAGE, partial(stage.join_stream, streamed.number))
         return as_rdd(context, self.sources[streamed.number].map(streamed.read, work, plan.tasks, plan.part_costs))
 
@@ -183,9 +186,27 @@ class Join:
                 parcels, lambda sent: [(label.side, parcel) for label, parcel in sent], [plan.tasks]
             )
             shared = context.broadcast(Shared(giants))
-        return parcels.mapPartitions(
-            self.meter.counting(JOIN_STAGE, partial(JoinStage(events, plan.tasks, shared).join_pieces, plan))
-        )
+        stage = self._ready(JoinStage(events, plan.tasks, shared))
+        return parcels.mapPartitions(self.meter.counting(JOIN_STAGE, partial(stage.join_pieces, plan)))
+
+    def _ready(self, stage: JoinStage) -> JoinStage:
+        """Set the workers up beforehand, or their first tasks look like stragglers in Spark's pages and logs."""
+        context = self.cluster.context
+        workers = min(self.slots, context.defaultParallelism)
+
+        def set_up(items: Iterable[tuple[int, int]], counts: Counts) -> Iterable[tuple[int, int]]:
+            stage.set_up(counts)
+            with setting_up(counts):
+                grow_heaps()
+            return items
+
+        if self.plan.tasks > workers and self._is_sizeable:
+            work = self.meter.counting("set up workers", set_up)
+            done = context.parallelize([(slot, slot) for slot in range(workers)], workers).mapPartitions(work)
+            if stage.shared is None:  # Nothing was shuffled yet, so the JVM has still to load its code for that.
+                done = done.partitionBy(workers, int).mapPartitions(work)
+            done.collect()
+        return stage
 
     def _read_tasks(self, side: Side) -> int:
         volume = self.samples[side.number].total_bytes

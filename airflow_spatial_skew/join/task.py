@@ -57,6 +57,12 @@ class JoinStage:
     shared: "Broadcast[Shared] | None"
     block_bytes: int = field(default_factory=lambda: BLOCK_BYTES)
 
+    def set_up(self, counts: Counts) -> list[Rows | None]:
+        """The shared rows of each side. Only a worker's first call takes time."""
+        with setting_up(counts):
+            warm_up()
+            return self.shared.value.rows(self.events.spec) if self.shared else [None, None]
+
     def join_pieces(self, plan: Plan, parcels: Iterable[tuple[Label, Parcel]], counts: Counts) -> Iterator[pa.Table]:
         number = task_number()
         if number == plan.tasks:  # The partition that carried the giants to the driver.
@@ -98,10 +104,7 @@ class _Task:
     def __init__(self, stage: JoinStage, counts: Counts) -> None:
         self.stage, self.events, self.spec, self.counts = stage, stage.events, stage.events.spec, counts
         counts.update({"rows_in": 0, "rows_out": 0, "bytes_in": 0})
-        with setting_up(counts):
-            warm_up()
-            self.shared = stage.shared.value.rows(self.spec) if stage.shared else [None, None]
-            _claim_memory()
+        self.shared = stage.set_up(counts)
         self.numbered = [len(rows or ()) for rows in self.shared]
 
     def admit(self, rows: Rows) -> Rows:
@@ -203,9 +206,9 @@ def _in_chunks(tables: list[pa.Table], limit: int | None) -> Iterator[pa.Table]:
 
 
 @cache
-def _claim_memory() -> None:
-    """A worker's heaps grow once. Left to its first task, the page faults would make that one look like a straggler."""
-    _ = [(pa.repeat(1, CHUNK_BYTES // 16), np.ones(CHUNK_BYTES // 16)) for _ in range(6)]
+def grow_heaps() -> None:
+    """Take the page faults that a worker's first task would otherwise pay for."""
+    _ = [(pa.repeat(1, CHUNK_BYTES // 16), np.ones(CHUNK_BYTES // 16)) for _ in range(4)]
 
 
 @cache

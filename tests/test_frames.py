@@ -1,0 +1,83 @@
+"""Arrow tables into and out of DataFrames, in a session that someone else set up."""
+
+from collections import Counter
+from datetime import date
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyspark.sql.types import BinaryType, StructType
+
+from airflow_spatial_skew.cluster.frame_source import FrameSource
+from airflow_spatial_skew.cluster.frames import from_frame, to_frame
+from airflow_spatial_skew.cluster.sources import Pass, as_rdd
+from airflow_spatial_skew.tables.arrow import to_bytes
+
+BLOBS = StructType().add("blob", BinaryType())
+
+
+@pytest.fixture
+def theirs(spark):
+    return spark.newSession()
+
+
+def test_rows_are_computed_under_their_sessions_settings_which_stay_as_they_were(theirs):
+    theirs.conf.set("spark.sql.legacy.timeParserPolicy", "LEGACY")
+    theirs.conf.set("spark.sql.execution.arrow.useLargeVarTypes", "true")
+    before, active = theirs.sql("SET").collect(), theirs._jsparkSession.getActiveSession()
+    days = theirs.range(1, 3).selectExpr("concat('2020-01-0', id, ' or so') AS text").repartition(1)
+    frame = days.selectExpr("text", "to_date(text, 'yyyy-MM-dd') AS day")
+
+    read = from_frame(frame, lambda _, tables: (row for table in tables for row in table.to_pylist()), 30)
+
+    found = {row["text"]: row["day"] for row in as_rdd(theirs.sparkContext, read).collect()}
+    assert found == {"2020-01-01 or so": date(2020, 1, 1), "2020-01-02 or so": date(2020, 1, 2)}
+    assert theirs.sql("SET").collect() == before
+    assert theirs._jsparkSession.getActiveSession().equals(active)
+
+
+@pytest.mark.parametrize(("small_rows", "known"), [(0, 0), (2000, 1 << 20)])
+def test_giant_values_come_in_bounded_chunks(theirs, small_rows, known):
+    length = f"IF(id < {small_rows}, 1, {1 << 20})"
+    frame = theirs.range(small_rows + 200, numPartitions=1).selectExpr(f"repeat('x', {length}) AS text")
+    source = FrameSource("it", frame, pa.schema([("text", pa.string())])).expecting(known)
+
+    read = source.map(["text"], lambda chunks: (chunk.table.nbytes for chunk in chunks), 1)
+
+    sizes = as_rdd(theirs.sparkContext, read).collect()
+    assert sum(sizes) >> 20 == 200
+    assert max(sizes) < 70 << 20
+
+
+def test_passes_of_both_kinds_share_a_stage_and_keep_their_own_task_numbers(spark):
+    def counted(name, rows, tasks):
+        frame = spark.range(rows, numPartitions=tasks)
+        return from_frame(frame, lambda number, tables: [(name, number, sum(map(len, tables)))], 8)
+
+    listed = Pass([7, 8], lambda number, items: [("listed", number, *items)])
+    frames = [("one", 0, 3), ("one", 1, 3), ("other", 0, 1), ("other", 1, 1), ("other", 2, 1)]
+
+    assert as_rdd(spark.sparkContext, counted("one", 6, 2), counted("other", 3, 3)).collect() == frames
+    mixed = as_rdd(spark.sparkContext, counted("one", 6, 2), listed, counted("other", 3, 3))
+    assert mixed.collect() == [*frames[:2], ("listed", 0, 7), ("listed", 1, 8), *frames[2:]]
+
+
+def test_tables_of_every_size_become_the_same_rows(spark):
+    rng = np.random.default_rng(0)
+    blobs = [rng.bytes(size) for size in [0, *range(3792, 3832, 8), 9 << 20, 5]]
+    tables = [pa.table({"blob": [blob]}) for blob in blobs]
+    assert any(len(to_bytes(table)) == 4096 for table in tables)  # It ends where a piece does.
+    for tasks in (1, len(tables)):
+        frame = to_frame(spark, spark.sparkContext.parallelize(tables, tasks), BLOBS)
+        assert Counter(bytes(row.blob) for row in frame.collect()) == Counter(blobs)
+
+
+def test_a_tasks_output_is_handed_on_while_it_is_made(theirs):
+    theirs.conf.set("spark.sql.execution.arrow.maxBytesPerBatch", str(2**31 - 1))  # Spark 3 has no such limit.
+
+    def endless(_):
+        yield from (pa.table({"blob": [b"x" * (1 << 20)]}) for _ in range(300))
+        raise RuntimeError("All of the output was held.")
+
+    frame = to_frame(theirs, theirs.sparkContext.parallelize([0], 1).flatMap(endless), BLOBS)
+    assert len(frame.first().blob) == 1 << 20
