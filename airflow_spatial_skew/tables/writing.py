@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from pyiceberg.table.locations import load_location_provider
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.typedef import Record
 
+from airflow_spatial_skew.tables.arrow import whole
 from airflow_spatial_skew.tables.files import FileWriter, Partition, WrittenFile
 from airflow_spatial_skew.tables.scan import arrow_schema, locate, why_spark_must_access
 
@@ -63,11 +65,13 @@ class _Partitioner:
             keys[f"key{len(keys)}"] = part.transform.pyarrow_transform(source.field_type)(column)
         groups = pa.table(keys | {"row": np.arange(table.num_rows)}).group_by(list(keys), use_threads=False)
         found = groups.aggregate([("row", "list")])
-        for values, rows in zip(found.select(list(keys)).to_pylist(), found["row_list"], strict=True):
+        members = whole(found["row_list"])
+        grouped, bounds = table if len(found) == 1 else table.take(members.values), members.offsets.to_pylist()
+        for values, (start, stop) in zip(found.select(list(keys)).to_pylist(), pairwise(bounds), strict=True):
             parts = zip(self.spec.fields, keys, strict=True)
             partition = tuple(partition_record_value(part, values[name], self.schema) for part, name in parts)
             folder = self.spec.partition_to_path(Record(*partition), self.schema)
-            yield partition, f"{folder}/", table if len(found) == 1 else table.take(rows.values)
+            yield partition, f"{folder}/", grouped[start:stop]
 
 
 def data_files(metadata: TableMetadata, written: Iterable[WrittenFile]) -> list[DataFile]:
