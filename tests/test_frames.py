@@ -8,9 +8,11 @@ import pyarrow as pa
 import pytest
 from pyspark.sql.types import BinaryType, StructType
 
+from airflow_spatial_skew import spatial_join
 from airflow_spatial_skew.cluster.frame_source import FrameSource
 from airflow_spatial_skew.cluster.frames import from_frame, to_frame
 from airflow_spatial_skew.cluster.sources import Pass, as_rdd
+from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.tables.arrow import to_bytes
 
 BLOBS = StructType().add("blob", BinaryType())
@@ -81,3 +83,10 @@ def test_a_tasks_output_is_handed_on_while_it_is_made(theirs):
 
     frame = to_frame(theirs, theirs.sparkContext.parallelize([0], 1).flatMap(endless), BLOBS)
     assert len(frame.first().blob) == 1 << 20
+
+
+@pytest.mark.parametrize("value", ["interval '1' month", "array(interval '1' year)"])
+def test_a_column_that_arrow_cannot_carry_is_named(spark, value):
+    frame = spark.range(1).selectExpr("id", f"{value} AS odd")
+    with pytest.raises(BadInput, match=r"column 'odd' of the left DataFrame has the type .* Drop the column"):
+        spatial_join(frame, spark.range(1), on="id")

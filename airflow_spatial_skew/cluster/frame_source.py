@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from pyspark.errors import PySparkException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import to_arrow_type
 
 from airflow_spatial_skew.cluster.frames import column, from_frame, is_plain_scan
 from airflow_spatial_skew.cluster.sources import (
@@ -23,6 +25,7 @@ from airflow_spatial_skew.cluster.sources import (
     first_lengths,
     thinned,
 )
+from airflow_spatial_skew.model.errors import BadInput
 from airflow_spatial_skew.tables.arrow import conform, gather, is_bytes, is_text
 from airflow_spatial_skew.tables.splits import CHUNK_BYTES, Chunk, label_column
 
@@ -50,6 +53,20 @@ class FrameSource(Source):
     order_is_stable: bool = False
     longest: int = 0
     """The most bytes that a census found in one value."""
+
+    @classmethod
+    def of(cls, label: str, frame: DataFrame) -> "FrameSource":
+        """For a user's own DataFrame."""
+        fields = []
+        for field in frame.schema:
+            try:
+                fields.append((field.name, to_arrow_type(field.dataType)))
+            except PySparkException:
+                raise BadInput(
+                    f"The column {field.name!r} of {label} has the type {field.dataType.simpleString()}, "
+                    "which Arrow cannot carry. Drop the column, or cast it to a string."
+                ) from None
+        return cls(label, frame, pa.schema(fields))
 
     def map(self, columns: Sequence[str], work: Work[Item], tasks: int, costs: Floats | None = None) -> Pass[Item]:
         frame = self._select(columns)

@@ -9,7 +9,6 @@ from uuid import uuid4
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql.pandas.types import to_arrow_schema
 from pyspark.sql.types import StructField, StructType
 
 from airflow_spatial_skew.cluster.exchange import Post
@@ -80,7 +79,7 @@ def _join(left_df: DataFrame, right_df: DataFrame, request: JoinOptions) -> "tup
             for frame, where in ((left_df, request.left_where), (right_df, request.right_where))
         ]
         sources = [
-            FrameSource(f"the {side} DataFrame", frame, _nullable(to_arrow_schema(frame.schema)))
+            FrameSource.of(f"the {side} DataFrame", frame)
             for side, frame in zip(("left", "right"), frames, strict=True)
         ]
         spec = resolve(request, *(Described(source.label, source.schema, {}) for source in sources))
@@ -94,10 +93,6 @@ def _join(left_df: DataFrame, right_df: DataFrame, request: JoinOptions) -> "tup
         for warning in join.warnings:
             warnings.warn(warning, stacklevel=3)
         return join, to_frame(spark, join.run(iter), _output_types(spec, frames))
-
-
-def _nullable(schema: pa.Schema) -> pa.Schema:
-    return pa.schema([(field.name, field.type) for field in schema])
 
 
 def _output_types(spec: JoinSpec, frames: list[DataFrame]) -> StructType:

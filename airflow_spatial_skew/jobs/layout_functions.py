@@ -6,7 +6,6 @@ from uuid import uuid4
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.pandas.types import to_arrow_schema
 
 from airflow_spatial_skew.cluster.exchange import Post
 from airflow_spatial_skew.cluster.frame_source import FrameSource
@@ -63,12 +62,11 @@ def append_with_mapping(
     """
     spark = df.sparkSession
     refuse_spark_connect(spark)
-    schema = pa.schema([(field.name, field.type) for field in to_arrow_schema(df.schema)])
-    source = FrameSource("the DataFrame", df, schema)
+    source = FrameSource.of("the DataFrame", df)
     with plain_errors():
         catalog, scan = pin_in_session(spark, table)
         job = Job(Lake(catalog_of(spark, catalog), state_namespace), run_id or uuid4().hex)
-        append = Append.checked(job, scan.name, source.label, schema, {}, vertex_counts)
+        append = Append.checked(job, scan.name, source.label, source.schema, {}, vertex_counts)
         append.output.check()
         # Spark's estimate is enormous where it knows nothing.
         estimate = int(str(df._jdf.queryExecution().optimizedPlan().stats().sizeInBytes()))

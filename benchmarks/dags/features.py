@@ -6,7 +6,13 @@ import sys
 import time
 from pathlib import Path
 
-from airflow.sdk import DAG, BaseOperator, chain
+from airflow.sdk import DAG, BaseOperator, chain, task
+
+
+@task
+def start_airflow():
+    """A DAG test's first task waits several seconds for Airflow's API server."""
+
 
 with DAG("empty"):  # Airflow's own first-use cost is not ours.
     BaseOperator(task_id="nothing")
@@ -21,6 +27,7 @@ every = {"iceberg_conn_id": "lake", "state_namespace": f"{table.partition('.')[0
 with DAG("features", default_args=every) as dag:
     join = BalancedJoinTaskGroup("g", left=table, right=zones, output=f"{table}_out", columns="id,speed,id_right")
     chain(
+        start_airflow(),
         join,
         operators.DiagnoseOperator(task_id="diagnose", run=join.join.output),
         sensors.BalanceTrendSensor(task_id="trend", table=f"{table}_out", **once),
@@ -39,7 +46,7 @@ with DAG("parsed_only"):
 parsing = time.perf_counter() - start
 
 if __name__ == "__main__":
-    tasks = dag.test().get_task_instances()
-    assert not [task.task_id for task in tasks if task.state == "failed"]
-    seconds = {task.task_id.removeprefix("g.").replace("assert_balanced", "check"): task.duration for task in tasks}
+    ran = dag.test().get_task_instances()
+    assert not [each.task_id for each in ran if each.state == "failed"]
+    seconds = {each.task_id.removeprefix("g.").replace("assert_balanced", "check"): each.duration for each in ran}
     Path(sys.argv[1]).write_text(json.dumps(seconds | {"parsing": parsing}))
