@@ -1,5 +1,6 @@
 """The same `intersects` join by other means. Usage: function|sedonadb LEFT RIGHT COLUMNS"""
 
+import os
 import sys
 import tempfile
 
@@ -7,10 +8,16 @@ from airflow_spatial_skew.store.catalog import CatalogSpec, Lake
 
 
 def function(lake, left, right, columns):
-    from airflow_spatial_skew import spatial_join
-    from airflow_spatial_skew.jobs.context import Job
+    """In a session as a user would set it up, with none of our own settings."""
+    from pyspark.sql import SparkSession
 
-    spark = Job(lake, jars=frozenset({"iceberg"})).spark
+    from airflow_spatial_skew import spatial_join
+    from airflow_spatial_skew.cluster.settings import catalog_settings, launch_settings
+
+    os.environ |= {"PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
+    jars = launch_settings(lake.spec, ["iceberg"], "local[*]", {})["spark.jars.packages"]
+    conf = {"spark.jars.packages": jars, "spark.driver.memory": "12g", "spark.ui.enabled": "false"}
+    spark = SparkSession.builder.master("local[*]").config(map=conf | catalog_settings(lake.spec)).getOrCreate()
     joined = spatial_join(spark.table(f"lake.{left}"), spark.table(f"lake.{right}"), columns=columns)
     joined.writeTo("lake.bench.ours").createOrReplace()
 

@@ -13,7 +13,7 @@ from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
 from airflow_spatial_skew.cluster.sources import Pass
-from airflow_spatial_skew.cluster.worker import stop_rereading_spark_archives
+from airflow_spatial_skew.cluster.worker import hasten_later_tasks
 from airflow_spatial_skew.tables.arrow import conform, from_bytes, gather, row_bytes, runs_within, to_bytes
 
 T = TypeVar("T")
@@ -109,7 +109,7 @@ def to_frame(spark: SparkSession, tables: "RDD[pa.Table]", schema: StructType) -
             yield from ((data[at : at + _PIECE_BYTES],) for at in range(0, len(data) + _PIECE_BYTES, _PIECE_BYTES))
 
     def unpack(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        stop_rereading_spark_archives()
+        hasten_later_tasks()
         pieces = (piece for batch in batches for piece in batch[0].to_pylist())
         for table in (from_bytes(b"".join(run)) for is_data, run in groupby(pieces, bool) if is_data):
             for rows in runs_within(row_bytes(table), BATCH_BYTES):

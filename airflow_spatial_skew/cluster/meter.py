@@ -12,7 +12,7 @@ from uuid import uuid4
 from pyspark import Accumulator, AccumulatorParam, SparkContext, TaskContext
 
 from airflow_spatial_skew import LOADED_AT
-from airflow_spatial_skew.cluster.worker import stop_rereading_spark_archives
+from airflow_spatial_skew.cluster.worker import hasten_later_tasks
 from airflow_spatial_skew.metrics.status import read_stage
 from airflow_spatial_skew.model.tasks import ClusterShape, StageRecord
 
@@ -75,7 +75,7 @@ class Meter:
 def loading_seconds() -> float:
     """How long this worker has taken to load our code, the first time that it is asked."""
     global _new_worker
-    stop_rereading_spark_archives()
+    hasten_later_tasks()
     was_new, _new_worker = _new_worker, False
     return time.monotonic() - LOADED_AT if was_new else 0
 

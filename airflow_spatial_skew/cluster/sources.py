@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyspark import RDD, SparkContext, TaskContext
 
-from airflow_spatial_skew.cluster.worker import stop_rereading_spark_archives
+from airflow_spatial_skew.cluster.worker import hasten_later_tasks
 from airflow_spatial_skew.tables.arrow import is_bytes, is_text
 from airflow_spatial_skew.tables.splits import Chunk, Split, SplitReader, deal_evenly, deal_whole
 
@@ -56,7 +56,7 @@ def as_rdd(context: SparkContext, *passes: Pass[T]) -> "RDD[T]":
     firsts = [0, *accumulate(rdd.getNumPartitions() for rdd in inputs)]
 
     def run(number: int, items: Iterable[Any]) -> Iterable[T]:
-        stop_rereading_spark_archives()
+        hasten_later_tasks()
         at = bisect_right(firsts, number) - 1
         return runs[at](number - firsts[at], iter(items))
 

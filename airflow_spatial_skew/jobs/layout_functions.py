@@ -12,7 +12,7 @@ from airflow_spatial_skew.cluster.frame_source import FrameSource
 from airflow_spatial_skew.cluster.iceberg_frames import read_table
 from airflow_spatial_skew.cluster.session import plain_errors, refuse_spark_connect
 from airflow_spatial_skew.cluster.sources import TASK_BYTES
-from airflow_spatial_skew.cluster.worker import stop_rereading_spark_archives
+from airflow_spatial_skew.cluster.worker import hasten_later_tasks
 from airflow_spatial_skew.jobs.context import Job
 from airflow_spatial_skew.jobs.hosted import catalog_of
 from airflow_spatial_skew.jobs.layout_append import Append
@@ -37,7 +37,7 @@ def read_window(spark: SparkSession, table: str, window: Any, geometry: str | No
     sieve, label = Sieve(plan.window, plan.geometry), label_column(plan.scan.schema)
 
     def keep(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        stop_rereading_spark_archives()
+        hasten_later_tasks()
         for batch in batches:
 
             def describe(row: int, batch: pa.RecordBatch = batch) -> str:
