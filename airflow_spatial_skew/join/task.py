@@ -207,8 +207,9 @@ def _in_chunks(tables: list[pa.Table], limit: int | None) -> Iterator[pa.Table]:
 
 @cache
 def grow_heaps() -> None:
-    """Take the page faults that a worker's first task would otherwise pay for."""
-    _ = [(pa.repeat(1, CHUNK_BYTES // 16), np.ones(CHUNK_BYTES // 16)) for _ in range(4)]
+    """Take the page faults that a worker's first task would pay for. Arrow keeps blocks of unlike sizes apart."""
+    sizes = [size for size in (1 << 16, 1 << 20, 1 << 22, 1 << 24) for _ in range(CHUNK_BYTES // size)]
+    _ = [pa.repeat(1, size // 8) for size in sizes], [np.ones(CHUNK_BYTES // 16) for _ in range(4)]
 
 
 @cache
