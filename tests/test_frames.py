@@ -38,13 +38,13 @@ def test_rows_are_computed_under_their_sessions_settings_which_stay_as_they_were
     assert theirs._jsparkSession.getActiveSession().equals(active)
 
 
-@pytest.mark.parametrize(("small_rows", "known"), [(0, 0), (2000, 1 << 20)])
-def test_giant_values_come_in_bounded_chunks(theirs, small_rows, known):
-    length = f"IF(id < {small_rows}, 1, {1 << 20})"
-    frame = theirs.range(small_rows + 200, numPartitions=1).selectExpr(f"repeat('x', {length}) AS text")
-    source = FrameSource("it", frame, pa.schema([("text", pa.string())])).expecting(known)
+@pytest.mark.parametrize(("small_rows", "known", "form"), [(0, 0, "{}"), (0, 0, "array({})"), (2000, 1 << 20, "{}")])
+def test_giant_values_come_in_bounded_chunks(theirs, small_rows, known, form):
+    value = form.format(f"repeat('x', IF(id < {small_rows}, 1, {1 << 20}))")
+    frame = theirs.range(small_rows + 200, numPartitions=1).selectExpr(f"{value} AS value")
+    source = FrameSource.of("it", frame).expecting(known)
 
-    read = source.map(["text"], lambda chunks: (chunk.table.nbytes for chunk in chunks), 1)
+    read = source.map(["value"], lambda chunks: (chunk.table.nbytes for chunk in chunks), 1)
 
     sizes = as_rdd(theirs.sparkContext, read).collect()
     assert sum(sizes) >> 20 == 200

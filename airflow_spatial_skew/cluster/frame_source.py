@@ -31,8 +31,6 @@ from airflow_spatial_skew.tables.splits import CHUNK_BYTES, Chunk, label_column
 
 Item = TypeVar("Item")
 
-NESTED_BYTES = 128
-"""A guess at the size of a list, map or struct."""
 UNEVEN = 1.3
 HEAD_ROWS = 1024
 UNSEEN_BYTES = 128 << 10
@@ -134,10 +132,12 @@ class FrameSource(Source):
         }
 
     def _length(self, name: str) -> Column:
-        kind = self.schema.field(name).type
-        if is_bytes(kind) or is_text(kind):
-            return F.coalesce(F.octet_length(column(name)), F.lit(0))
-        return F.lit(NESTED_BYTES if pa.types.is_nested(kind) else 4)
+        kind, value = self.schema.field(name).type, column(name)
+        if pa.types.is_nested(kind):
+            value = F.array(value).cast("string")  # About as long as the contents. Some types cast only inside a list.
+        elif not (is_bytes(kind) or is_text(kind)):
+            return F.lit(4)
+        return F.coalesce(F.octet_length(value), F.lit(0))
 
     def _select(self, columns: Sequence[str], *more: Column) -> DataFrame:
         label = label_column(self.schema)
