@@ -54,7 +54,8 @@ def peak_memory():
     def watch():
         while not done.wait(0.2):
             with suppress(psutil.NoSuchProcess):
-                children = psutil.Process().children(recursive=True)
+                every = psutil.Process().children(recursive=True)
+                children = [child for child in every if child.status() != psutil.STATUS_ZOMBIE]
                 totals.append(sum(child.memory_info().rss for child in children))
                 # Mapped files are left out: the system takes those pages back when it needs them.
                 own = (child.memory_info() for child in children if "daemon" in " ".join(child.cmdline()[-2:]))
