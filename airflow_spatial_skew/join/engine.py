@@ -194,7 +194,7 @@ class Join:
         context = self.cluster.context
         workers = min(self.slots, context.defaultParallelism)
 
-        def set_up(items: Iterable[tuple[int, int]], counts: Counts) -> Iterable[tuple[int, int]]:
+        def set_up(items: Iterable[Any], counts: Counts) -> Iterable[Any]:
             stage.set_up(counts)
             with setting_up(counts):
                 grow_heaps()
@@ -204,7 +204,7 @@ class Join:
             work = self.meter.counting("set up workers", set_up)
             done = context.parallelize([(slot, slot) for slot in range(workers)], workers).mapPartitions(work)
             if stage.shared is None:  # Nothing was shuffled yet, so the JVM has still to load its code for that.
-                done = done.partitionBy(workers, int).mapPartitions(work)
+                done = shuffle(done, workers).mapPartitions(work)
             done.collect()
         return stage
 
