@@ -4,7 +4,7 @@ BIN := .venv/bin
 YARN_JARS := org.apache.hadoop:hadoop-client-minicluster:3.4.2 javax.xml.bind:jaxb-api:2.3.1 \
 	com.sun.activation:javax.activation:1.2.0 $(patsubst %,org.bouncycastle:%-jdk18on:1.78.1,bcprov bcpkix bcutil)
 
-.PHONY: demo airflow check test test-all lint install pin spark35 test-spark35 test-yarn
+.PHONY: demo airflow check test test-all lint install classes pin spark35 test-spark35 test-yarn
 
 demo: install
 	@$(BIN)/spatial-skew demo
@@ -15,7 +15,7 @@ airflow: install
 
 # All the tests take longer than a run of the checks may, so `test` leaves some of the slow ones to `test-all`.
 test: CHOSEN := --core
-test test-all: .tools/spark.jsa
+test test-all: classes
 	$(BIN)/python -m compileall -q airflow_spatial_skew
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 25 $(CHOSEN)
 
@@ -52,8 +52,9 @@ test-yarn: install .tools/yarn
 pin: $(UV)
 	$(UV) export --quiet --no-hashes --no-header --no-annotate --no-emit-project --output-file requirements.txt
 
-.tools/spark.jsa: .venv/.installed
-	$(BIN)/python tests/class_archive.py
+# Each of the tests' many JVMs then starts seconds sooner.
+classes: install
+	$(BIN)/python -m airflow_spatial_skew.cli.rehearsal sedona
 
 .venv/.installed: pyproject.toml requirements.txt | $(UV)
 	$(UV) venv --quiet --allow-existing .venv

@@ -160,7 +160,9 @@ def recorded_spatial_join(
 
 
 def _inputs(left: DataFrame, right: DataFrame, options: JoinOptions) -> list[FrameInput]:
-    refuse_spark_connect(left.sparkSession)
+    refuse_spark_connect(spark := left.sparkSession)
+    if options.strategy != "sedona":
+        HostedJob(SessionLake(spark, ""), session=spark).start_workers()
     sides = (("left", left, options.left_where), ("right", right, options.right_where))
     return [FrameInput(f"the {side} DataFrame", frame, where) for side, frame, where in sides]
 

@@ -18,6 +18,7 @@ os.environ |= {
     "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
     "AIRFLOW__CORE__DAGS_FOLDER": str(HOME / "dags"),
     "AWS_EC2_METADATA_DISABLED": "true",
+    "SPATIAL_SKEW_CLASS_ARCHIVE": "false",
     "SPATIAL_SKEW_HOME": str(HOME / "lake"),
     "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
@@ -28,13 +29,11 @@ from cluster_stack import running_stack  # noqa: E402
 from support import LIGHT_JVM, Bench  # noqa: E402
 
 from airflow_spatial_skew.runtime.job import Job  # noqa: E402
-from airflow_spatial_skew.spark.java import choose_java  # noqa: E402
 from airflow_spatial_skew.spark.settings import PACKAGES, spark_version  # noqa: E402
 from airflow_spatial_skew.tables.catalog import CatalogSpec, Lake  # noqa: E402
 from airflow_spatial_skew.tables.spark_catalog import SEDONA_VERSION, packages_for  # noqa: E402
 
 os.environ["SPARK_SUBMIT_OPTS"] = LIGHT_JVM
-choose_java()
 
 
 SLOW_FIXTURES = {"spark", "stack", "airflow_database", "history_server", "show"}

@@ -19,13 +19,16 @@ import shapely
 from airflow_spatial_skew.join.request import JoinRequest
 from airflow_spatial_skew.runtime.job import Job
 from airflow_spatial_skew.runtime.runner import execute
+from airflow_spatial_skew.spark.class_archive import saved_archive
+from airflow_spatial_skew.spark.java import choose_java
 from airflow_spatial_skew.tables.input import Input
 
 ROOT = Path(__file__).parents[1]
-CLASS_ARCHIVE = ROOT / ".tools/spark.jsa"
+choose_java()
+CLASS_ARCHIVE = saved_archive()
 PLAIN_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xlog:disable"
 """Jobs this short never earn back the optimising compiler or a concurrent collector."""
-LIGHT_JVM = f"{PLAIN_JVM} -XX:SharedArchiveFile={CLASS_ARCHIVE}" if CLASS_ARCHIVE.exists() else PLAIN_JVM
+LIGHT_JVM = f"{PLAIN_JVM} -XX:SharedArchiveFile={CLASS_ARCHIVE}" if CLASS_ARCHIVE else PLAIN_JVM
 THROUGH_SPARK = {"spark.spatial_skew.direct": "false", "spark.spatial_skew.localFiles": "false"}
 
 

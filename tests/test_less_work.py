@@ -12,7 +12,8 @@ from layouts import lay_out
 from support import great_circle_meters, nested_loop, shapes_table
 
 from airflow_spatial_skew import spatial_join
-from airflow_spatial_skew.join import piles, skipping
+from airflow_spatial_skew.join import coarse_map, piles, skipping
+from airflow_spatial_skew.tables import row_group_sample
 from airflow_spatial_skew.tables.bounds import ANYWHERE, row_group_boxes
 
 RNG = np.random.default_rng(3)
@@ -26,6 +27,8 @@ NEAR = [shapely.box(-100.005, 9.995, -99, 11), shapely.Point(179.9999, 50), None
 def for_small_tables_too(monkeypatch):
     monkeypatch.setattr(skipping, "SMALLEST_BYTES", 0)
     monkeypatch.setattr(piles, "FEWEST_PAIRS", 0)
+    monkeypatch.setattr(coarse_map, "SMALLEST_BYTES", 0)
+    monkeypatch.setattr(row_group_sample, "FEWEST_ROWS", 0)
 
 
 def share_opened(side):
@@ -134,3 +137,72 @@ def test_semi_and_anti_joins_stop_at_a_match(bench, how):
     assert (
         sum(task.rows_out or 0 for stage in result.stages if stage.is_join for task in stage.tasks) < 1000
     )  # Of 120,300.
+
+
+def rows_through(result, stage, count):
+    return sum(getattr(task, count) for each in result.stages if stage in each.name for task in each.tasks)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_coarse_map_meets_every_box_that_overlaps_a_marked_one(seed):
+    rng = np.random.default_rng(seed)
+    corners = rng.integers(0, 3000, (2000, 2)).astype(float)
+    boxes = np.hstack(
+        [corners, corners + rng.choice([0, 0, 1, 40, np.inf], (2000, 2), p=[0.4, 0.3, 0.2, 0.099, 0.001])]
+    )
+    cuts = np.sort(rng.integers(100, 2900, (2, coarse_map.SQUARES - 1)), axis=1).astype(float)
+    marked, others = boxes[:200], boxes[200:, None]
+
+    met = coarse_map.CoarseMap.of(cuts, np.vstack([marked, np.full(4, np.nan)])).meets(boxes[200:])
+
+    overlap = ((others[..., :2] <= marked[:, 2:]) & (others[..., 2:] >= marked[:, :2])).all(axis=2).any(axis=1)
+    assert overlap.any()
+    assert met[overlap].all()
+    assert met.mean() < overlap.mean() + 0.05
+
+
+def test_rows_far_from_every_shape_of_the_smaller_side_are_not_shuffled(bench):
+    world, near = bench.shapes(POINTS), bench.shapes(NEAR)
+    in_meters = {"predicate": "dwithin", "distance": 1500, "distance_unit": "meters"}
+
+    def within_meters(i, j):
+        return j == 1 and great_circle_meters(NEAR[1], POINTS[i]) <= 1500
+
+    def reversed_pairs(pairs):
+        return Counter(pair[::-1] for pair in pairs)
+
+    by_distance = nested_loop(POINTS, NEAR, None, also=within_meters)
+    for sides, options, expected in (
+        ((world, near), {"how": "right"}, nested_loop(POINTS, NEAR, how="right")),
+        ((world, near), {"how": "semi", "columns": "id"}, nested_loop(POINTS, NEAR, how="semi")),
+        ((world, near), in_meters | {"right_where": "id = 1"}, by_distance),
+        ((near, world), in_meters | {"left_where": "id = 1"}, reversed_pairs(by_distance)),
+    ):
+        result = bench.join(
+            *sides, strategy="partitioned", partitions=3, mode="append", **{"columns": "id,id_right"} | options
+        )
+        assert bench.rows(result.subject) == expected
+        assert rows_through(result, "route", "rows_out") < len(POINTS) / 3
+    assert bench.pairs(world, near, strategy="partitioned", how="left") == nested_loop(POINTS, NEAR, how="left")
+
+
+@pytest.mark.parametrize("order", ["none", "by place", "by place in each file", "none, with a giant"])
+def test_points_in_no_order_are_sampled_from_a_quarter_of_their_row_groups(bench, tmp_path, order):
+    places = np.random.default_rng(5).normal(size=(4, 4000, 2))
+    places[..., 0] = np.sort(places[..., 0], axis=1) if order == "by place in each file" else places[..., 0]
+    places = places.reshape(-1, 2)
+    shapes = shapely.points(places[np.argsort(places[:, 0])] if order == "by place" else places)
+    shapes[1500] = shapely.Point(0, 0).buffer(2, 500) if "giant" in order else shapes[1500]
+    for at in range(4):
+        pq.write_table(shapes_table(shapes)[at * 4000 :][:4000], tmp_path / f"{at}.parquet", row_group_size=1000)
+    zones = [shapely.box(-1, -1, 0, 0), shapely.box(0, 0, 1, 1)]
+
+    for strategy in ("partitioned", "broadcast"):
+        options = {"strategy": strategy, "partitions": 4, "how": "left", "columns": "id,id_right"}
+        result = bench.join(str(tmp_path), bench.shapes(zones), left_geometry="geom", **options)
+
+        assert bench.rows(result.subject) == nested_loop(shapes, zones, how="left")
+        assert result.left.rows == len(shapes)
+        assert rows_through(result, "sample", "rows_in") - len(zones) == (4000 if order == "none" else 16000)
+        [joined] = (stage for stage in result.stages if stage.is_join)
+        assert max(task.rows_in for task in joined.tasks) < 1.5 * len(shapes) / 4

@@ -282,6 +282,25 @@ def test_st_knn_gives_sedonas_rows(spark, on):
     assert [join.taken_over for join in check(query, strategy="partitioned", partitions=3)] == [True]
 
 
+@pytest.mark.parametrize("how", ["LEFT", "", "FULL"])
+def test_a_total_of_a_joins_distances_is_sedonas_though_the_shapes_stay_in_our_tasks(loop, how):
+    point = "ST_Point(sin(id * {0}) * 20, cos(id * 3 + {0}) * 20)"
+    kinds = "CASE id % 3 WHEN 0 THEN p WHEN 1 THEN ST_MakeLine(p, ST_Translate(p, sin(id), 2)) ELSE ST_Buffer(p, 2) END"
+    p, q = (f"(SELECT id, {kinds} AS g FROM (SELECT id, {point.format(at)} AS p FROM range(90)))" for at in (1, 7))
+    joined = f"FROM {p} p {how} JOIN {q} q ON ST_DWithin(p.g, q.g, 3) AND abs(p.id - q.id) > 1 GROUP BY 1"
+    totals = "round(avg(ST_Distance(q.g, p.g)), 12), round(sum(ST_Distance(p.g, q.g)) FILTER (WHERE q.id > 9), 12)"
+    check(query := loop.sql(f"SELECT p.id, {totals} {joined}"))
+    assert "ST_Distance" not in Plan.optimised(balance_joins(query)).java.toString()
+    others = "max(ST_Distance(p.g, q.g)), round(avg(ST_Distance(p.g, ST_Centroid(q.g))), 12)"
+    check(loop.sql(f"SELECT p.id, {totals}, {others} {joined}"))
+
+
+def test_an_unmatched_rows_distance_to_a_default_shape_is_not_null(session):
+    shape = "coalesce(b.g, ST_Point(99, 99))"
+    joined = f"FROM a LEFT JOIN b ON ST_DWithin(a.g, {shape}, 0.1) AND a.k = b.k GROUP BY a.id"
+    check(session.sql(f"SELECT a.id, round(avg(ST_Distance(a.g, {shape})), 9) {joined}"))
+
+
 def test_st_knn_gives_exactly_k_rows_from_a_tie(session):
     pile = "(SELECT id, ST_Point(id DIV 99, 1) AS g FROM range(9))"
     rows = balance_joins(session.sql(f"SELECT p.id, q.id FROM {pile} p JOIN {pile} q ON ST_KNN(p.g, q.g, 2)")).collect()

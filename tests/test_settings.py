@@ -138,4 +138,5 @@ def test_only_a_jvm_with_little_to_compute_goes_without_its_optimising_compiler(
         return launch_settings(catalog(SQL), jars, "yarn", conf).get("spark.executor.extraJavaOptions")
 
     assert options([], {"spark.executor.extraJavaOptions": "-Dmine"}) == "-XX:TieredStopAtLevel=1 -Dmine"
-    assert options(["iceberg"], {}) is options([], {"spark.io.encryption.enabled": "true"}) is None
+    assert options(["iceberg"], {}) == options([], {"spark.io.encryption.enabled": "true"})
+    assert "TieredStopAtLevel" not in options(["iceberg"], {})

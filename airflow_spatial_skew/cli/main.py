@@ -1,5 +1,7 @@
 """The entry point. Exit status: 0 fine, 1 a check failed or an alert fired, 2 bad input, 3 any other failure."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -10,6 +12,7 @@ import click
 from airflow_spatial_skew import __version__
 from airflow_spatial_skew.cli import demo, diagnose, doctor, hot_keys, join, layout, report, tune
 from airflow_spatial_skew.errors import SpatialSkewError
+from airflow_spatial_skew.spark.worker import collect_garbage_seldom
 
 _COMMANDS = [
     each for module in (demo, join, diagnose, hot_keys, layout, tune, report, doctor) for each in module.COMMANDS
@@ -25,6 +28,9 @@ def cli() -> None:
 def main() -> None:
     logging.basicConfig(format="%(message)s", level=logging.ERROR)
     logging.getLogger("airflow_spatial_skew").setLevel(logging.INFO)
+    if "pyspark" not in sys.modules:  # Else the process is a host's.
+        collect_garbage_seldom()
+        atexit.register(gc.freeze)  # Python's last search for garbage takes most of a second.
     try:
         cli()
     except SystemExit as stop:

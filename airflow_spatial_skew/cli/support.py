@@ -76,10 +76,14 @@ class Shell:
         saved = os.dup(1)
         os.dup2(2, 1)
         try:
-            yield Job(self.lake, run_id, master=master, conf=conf)
+            yield (job := Job(self.lake, run_id, master=master, conf=conf))
         finally:
             os.dup2(saved, 1)
             os.close(saved)
+        if "context" in vars(job):
+            from airflow_spatial_skew.cli.rehearsal import rehearse_later
+
+            rehearse_later(job)
 
     def show(self, result: BaseModel | dict[str, Any], text: str, failed: bool = False) -> None:
         """Print the result. A failed check or a fired alert ends the command with status 1."""

@@ -1,6 +1,8 @@
 """What a join will cost, and where, as far as the samples show. Costs are nanoseconds on one core."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +12,9 @@ from airflow_spatial_skew.geometry.sieve import BANDED_VERTICES
 from airflow_spatial_skew.join.sample import Sample
 from airflow_spatial_skew.join.spec import JoinSpec
 from airflow_spatial_skew.tables.keys import equal_pairs
+
+if TYPE_CHECKING:
+    from airflow_spatial_skew.join.coarse_map import CoarseMap
 
 ROW_COST, VERTEX_COST, BYTE_COST = 60, 10, 0.5
 PAIR_COST, EDGE_COST, OUTPUT_BYTE_COST, GEOS_COST = 30, 1.5, 3, 3000
@@ -26,6 +31,8 @@ class Estimate:
     pair_costs: Floats
     spreads_left: bool = False
     """Whether work is shared only by dividing the left rows, as when each of them makes a search."""
+    coarse_maps: "Mapping[int, CoarseMap]" = field(default_factory=dict)
+    """By side: where its rows can match at all."""
 
     @property
     def candidates(self) -> int:

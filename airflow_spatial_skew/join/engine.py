@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -15,10 +16,11 @@ from airflow_spatial_skew.hot_keys.store import approved_keys
 from airflow_spatial_skew.join import condition
 from airflow_spatial_skew.join.aggregate import Aggregator
 from airflow_spatial_skew.join.checks import check_output_size, check_samples
+from airflow_spatial_skew.join.coarse_map import with_coarse_map
 from airflow_spatial_skew.join.cost import Estimate
 from airflow_spatial_skew.join.events import Events
 from airflow_spatial_skew.join.piles import collapsed
-from airflow_spatial_skew.join.planner import decide, kind_of, task_count
+from airflow_spatial_skew.join.planner import choose, decide, kind_of, task_count, warm_up
 from airflow_spatial_skew.join.result import InputRecord
 from airflow_spatial_skew.join.run import Engine
 from airflow_spatial_skew.join.sample import MAX_SAMPLE_ROWS, SAMPLE_ROWS, Sample, draw_samples
@@ -56,17 +58,21 @@ class ArrowEngine(Engine):
         context = job.context
         given = [each.source(job, side.read) for each, side in zip(inputs, spec.sides, strict=True)]
         slots, meter = task_slots(context), Meter.of(context)
-        sources = narrowed(context, spec, given, slots, meter)
-        estimated, self.warnings = self._estimate(sources, slots, meter)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(warm_up)
+            sources = narrowed(context, spec, given, slots, meter)
+            estimated, self.warnings = self._estimate(sources, slots, meter)
         self.examined = list(map(_record, given, sources, estimated.samples))
         if fewer := collapsed(spec, sources, estimated):
             spec, sources = fewer
             self.spec = spec
             estimated, _ = self._estimate(sources, slots, meter)
         self.filter_pairs: condition.FilterPairs = partial(condition.filter_in_spark, spec)
-        samples = estimated.samples
         slots = task_slots(context, task_count(spec.options, estimated, 1))
         check_output_size(context, spec, sources, estimated, slots)
+        if choose(spec, estimated)[0] == "partitioned":
+            estimated = with_coarse_map(context, spec, sources, estimated, slots, meter)
+        samples = estimated.samples
         self.strategy, self.record, advice = decide(spec, estimated, slots, self._hot_keys())
         log.info("Strategy %s with %d tasks: %s.", self.record.strategy, self.record.tasks, self.record.reason)
         for side, sample in zip(spec.sides, samples, strict=True):

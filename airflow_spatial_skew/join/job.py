@@ -6,7 +6,7 @@ from functools import cache
 
 import pyarrow as pa
 
-from airflow_spatial_skew.errors import BadInput
+from airflow_spatial_skew.errors import BadInput, ExecutorsLack
 from airflow_spatial_skew.join.incremental import plan_increment
 from airflow_spatial_skew.join.request import JoinRequest, WriteOptions
 from airflow_spatial_skew.join.result import ASKED_FOR, InputRecord, JoinResult, PlanRecord
@@ -119,8 +119,8 @@ def _join(
     from airflow_spatial_skew.spark.meter import Watch
 
     kind = engine_type(job, spec)
-    if kind.needs_python:
-        job.require_on_executors()
+    if kind.needs_python and job.executors_lack:
+        raise ExecutorsLack(job.executors_lack)
     with Watch(job.context) as watch:
         engine = kind(job, spec, inputs)
         if reason:

@@ -1,10 +1,14 @@
 """Choosing a strategy and a task count from the estimates."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from math import ceil
 from typing import NamedTuple
 
+import numpy as np
+
 from airflow_spatial_skew.errors import BadInput
+from airflow_spatial_skew.geometry.index import BoxIndex
 from airflow_spatial_skew.join import cost
 from airflow_spatial_skew.join.cost import Estimate
 from airflow_spatial_skew.join.nearest.cost import estimate_nearest
@@ -17,6 +21,7 @@ from airflow_spatial_skew.join.settle import Settler
 from airflow_spatial_skew.join.spec import JoinSpec
 from airflow_spatial_skew.join.strategies import broadcast, nearby, partitioned, salted
 from airflow_spatial_skew.join.strategies.base import AUTO_BROADCAST_BYTES, Decision, HotKeys
+from airflow_spatial_skew.join.strategies.tiles import equal_grid
 from airflow_spatial_skew.join.task import Task
 from airflow_spatial_skew.tables.sources import TASK_BYTES
 
@@ -47,8 +52,16 @@ def kind_of(spec: JoinSpec) -> Kind:
     return _NEAREST if spec.ranking else _BY_PREDICATE
 
 
+@cache
+def warm_up() -> None:
+    """Load the compiled loops that planning needs."""
+    index = BoxIndex(boxes := np.zeros((1, 4)))
+    list(index.overlaps(index))
+    equal_grid(boxes[0], 2).reached_by(boxes)
+
+
 def decide(spec: JoinSpec, estimate: Estimate, slots: int, hot: HotKeys | None = None) -> Decision:
-    (name, reason), tasks = _choose(spec, estimate), task_count(spec.options, estimate, slots)
+    (name, reason), tasks = choose(spec, estimate), task_count(spec.options, estimate, slots)
     record = PlanRecord(
         strategy=name,
         reason=reason,
@@ -59,7 +72,7 @@ def decide(spec: JoinSpec, estimate: Estimate, slots: int, hot: HotKeys | None =
     return kind_of(spec).planners[name](spec, estimate, record, hot)
 
 
-def _choose(spec: JoinSpec, estimate: Estimate) -> tuple[str, str]:
+def choose(spec: JoinSpec, estimate: Estimate) -> tuple[str, str]:
     options, small = spec.options, estimate.build_side
     size, rows = estimate.samples[small].total_bytes, estimate.samples[small].rows
     described = f"{spec.sides[small].label} has {rows:,} rows and about {size / 1e6:,.0f} MB"

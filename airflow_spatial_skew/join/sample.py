@@ -18,9 +18,10 @@ from airflow_spatial_skew.join.result import SAMPLE_STAGE
 from airflow_spatial_skew.join.rows import Rows
 from airflow_spatial_skew.join.spec import JoinSpec, Side
 from airflow_spatial_skew.spark.meter import Counts, Meter
-from airflow_spatial_skew.spark.shuffle import as_rdd
+from airflow_spatial_skew.spark.shuffle import Pass, as_rdd
 from airflow_spatial_skew.tables.keys import Hashes, as_text, has_null, hash_keys
-from airflow_spatial_skew.tables.sources import Source, Totals
+from airflow_spatial_skew.tables.row_group_sample import Counted, are_alike, has_many_row_groups, sample_row_groups
+from airflow_spatial_skew.tables.sources import FileSource, Source, Totals
 from airflow_spatial_skew.tables.splits import Chunk
 
 SAMPLE_ROWS = 100_000
@@ -42,6 +43,9 @@ class Drawn(NamedTuple):
     checked: int = 0
     invalid: int = 0
     srids: frozenset[int] = frozenset()
+
+
+Item = Drawn | Totals | Counted
 
 
 @dataclass(frozen=True)
@@ -95,11 +99,14 @@ def draw_samples(
     # The seeds differ, or a self-join would draw every row together with itself.
     seeds = [2 * spec.options.seed + side.number for side in spec.sides]
 
-    def draw(chosen: dict[int, Source]) -> list[Drawn | Totals]:
-        passes, counted = [], []
+    def draw(chosen: dict[int, Source]) -> list[Item]:
+        passes, counted = list[Pass[Any]](), list[Item]()
         for number, source in chosen.items():
             side = replace(spec.sides[number], carried=())
             summarise = partial(_summarise, spec, side, seeds[number])
+            if side.geometry and side.located_by == list(side.geometry.columns) and has_many_row_groups(source):
+                passes.append(sample_row_groups(source, side.located_by, size, seeds[number], summarise, slots))
+                continue
             tasks, totals = source.sample(side.located_by, size, seeds[number], summarise, slots)
             passes.append(tasks)
             counted += totals
@@ -109,14 +116,32 @@ def draw_samples(
     samples = []
     for side, source in zip(spec.sides, sources, strict=True):
         payload = source.row_bytes([name for name in side.carried if name not in side.located_by])
-        sample = _assemble([item for item in found if item.seed == seeds[side.number]], payload)
+        items = [item for item in found if item.seed == seeds[side.number]]
+        sample, counted = _assemble(items, payload), [item for item in items if isinstance(item, Counted)]
+        if unread := {each.part for each in counted if not each.is_read}:
+            assert isinstance(source, FileSource)
+            usable = sample.usable
+            if len(counted) == len(source.splits) and are_alike(sample.parts[usable], sample.boxes[usable, :2]):
+                sample = _standing_for(counted, sample)
+            else:
+                rest = [split for split in source.splits if split.number in unread]
+                rest_of = replace(source, splits=rest, known_rows=sum(split.rows for split in source.splits))
+                sample = _assemble([*items, *draw({side.number: rest_of})], payload)
         if better := source.knowing(sample.rows):
             sample = _assemble(draw({side.number: better}), payload)
         samples.append(sample)
     return samples[0], samples[1]
 
 
-def _count_rows(items: Iterable[Drawn | Totals], counts: Counts) -> Iterator[Drawn | Totals]:
+def _standing_for(splits: Sequence[Counted], sample: Sample) -> Sample:
+    """The sample of some splits as one of them all. Its rows are dealt to the splits by their sizes."""
+    ends, weights = np.cumsum([each.rows for each in splits]), sample.weights
+    weights = weights * ends[-1] / weights.sum()
+    parts = np.array([each.part for each in splits])[np.searchsorted(ends, np.cumsum(weights) - weights / 2)]
+    return replace(sample, rows=int(ends[-1]), weights=weights, parts=parts)
+
+
+def _count_rows(items: Iterable[Item], counts: Counts) -> Iterator[Item]:
     for item in items:
         counts["rows_in"] += item.rows if isinstance(item, Totals) else 0
         yield item
@@ -148,7 +173,7 @@ def _summarise(spec: JoinSpec, side: Side, seed: int, chunk: Chunk, weights: Flo
     return drawn._replace(checked=len(objects), invalid=int(invalid.sum()), srids=srids)
 
 
-def _assemble(items: Sequence[Drawn | Totals], payload_bytes: float) -> Sample:
+def _assemble(items: Sequence[Item], payload_bytes: float) -> Sample:
     drawn = [item for item in items if isinstance(item, Drawn)]
     totals = [item for item in items if isinstance(item, Totals)]
     empty = {"weights": np.empty(0), "boxes": np.empty((0, 4)), "vertices": np.empty(0, int), "sizes": np.empty(0)}

@@ -21,8 +21,9 @@ from airflow_spatial_skew.join.spec import JoinSpec
 from airflow_spatial_skew.join.strategies.pieces import Plan
 from airflow_spatial_skew.join.strategies.router import BlockHeader
 from airflow_spatial_skew.join.strategies.tiles import equal_grid
-from airflow_spatial_skew.spark.meter import Counts, setting_up
+from airflow_spatial_skew.spark.meter import Counts, loading_seconds, setting_up
 from airflow_spatial_skew.spark.shuffle import Block, receive, task_number, unpack
+from airflow_spatial_skew.spark.worker import hasten_later_tasks
 from airflow_spatial_skew.tables.splits import Chunk
 
 BLOCK_BYTES = 128 << 20
@@ -210,6 +211,13 @@ def in_chunks(tables: list[pa.Table], limit: int | None) -> Iterator[pa.Table]:
         return
     sizes = np.concatenate([row_bytes(part) for part in tables])
     yield from (table[run] for run in runs_within(sizes, limit))
+
+
+def load_worker() -> None:
+    """Before a worker's first task, whose time then includes no loading."""
+    hasten_later_tasks()
+    warm_up()
+    loading_seconds()
 
 
 @cache

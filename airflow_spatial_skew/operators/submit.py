@@ -129,6 +129,7 @@ class SparkJobOperator(TakesRequest, BaseOperator):
         from airflow_spatial_skew.runtime.launch import launch_settings
         from airflow_spatial_skew.runtime.submitted import Envelope
         from airflow_spatial_skew.spark import settings
+        from airflow_spatial_skew.spark.class_archive import archive_environment
         from airflow_spatial_skew.spark.java import choose_java
         from airflow_spatial_skew.spark.session import require_local_spark, zip_package
 
@@ -161,7 +162,7 @@ class SparkJobOperator(TakesRequest, BaseOperator):
             given["files"], argument = _listed(given["files"], str(envelope)), envelope.name
         else:
             raise BadInput(f"Spark runs no Python job in cluster mode on {target['master']}. Use client mode.")
-        given["env_vars"] = environment | (given.get("env_vars") or {})
+        given["env_vars"] = environment | archive_environment() | (given.get("env_vars") or {})
         return SparkSubmitHook(conf=conf, conn_id=conn_id, application_args=[argument, secret], **given)
 
     def on_kill(self) -> None:

@@ -19,7 +19,10 @@ def prepare(request: SqlRequest, job: Job) -> Prepared[JoinResult]:
     pinned = request.model_copy(update={"snapshots": tables.snapshots})
 
     def run() -> JoinResult:
-        query = job.import_while_spark_starts("airflow_spatial_skew.query.run").QueryRun(pinned, job, tables)
+        module = job.import_while_spark_starts("airflow_spatial_skew.query.run")
+        if tables.has_join:
+            job.start_workers()
+        query = module.QueryRun(pinned, job, tables)
         return written_once(pinned, job, query.output, query.run)
 
     return Prepared(pinned, run, WITH_SEDONA if tables.are_all else WITH_SEDONA | {"views"})

@@ -21,12 +21,15 @@ class NamedTables:
     """Where each mention of a pinned table ends in the text."""
     are_all: bool
     """Whether the query reads nothing else, such as a view."""
+    has_join: bool
+    """Whether its text shows one."""
 
     @classmethod
     def of(cls, lake: Lake, sql: str, snapshots: Sequence[str]) -> "NamedTables":
         """A table that the query reads at a version of its own is not pinned."""
         wanted = {name.strip(): version.strip() for name, _, version in (each.rpartition("=") for each in snapshots)}
-        mentions = _mentions(sql, lake.spec.name)
+        tree = _parsed(sql)
+        mentions = None if tree is None else _mentions(tree, lake.spec.name)
         pinned = {}
         for name in dict.fromkeys(name for _, name in mentions or ()):
             if name in wanted or _is_pinned(lake, name):
@@ -37,7 +40,9 @@ class NamedTables:
                 f"{choices(name, pinned)} Write each as namespace.table=ID."
             )
         ends = sorted(mention for mention in mentions or () if mention[1] in pinned)
-        return cls(sql, pinned, ends, len(ends) == len(mentions or [None]))
+        return cls(
+            sql, pinned, ends, len(ends) == len(mentions or [None]), bool(tree and tree.find(exp.Join, exp.Exists))
+        )
 
     @property
     def snapshots(self) -> list[str]:
@@ -63,12 +68,15 @@ def _is_pinned(lake: Lake, name: str) -> bool:
     return False
 
 
-def _mentions(sql: str, catalog: str) -> list[tuple[int, str]] | None:
+def _parsed(sql: str) -> exp.Expr | None:
     """None if only Spark can parse the text."""
     try:
-        tree = sqlglot.parse_one(sql, "spark")
+        return sqlglot.parse_one(sql, "spark")
     except (sqlglot.ParseError, sqlglot.TokenError):
         return None
+
+
+def _mentions(tree: exp.Expr, catalog: str) -> list[tuple[int, str]]:
     found = []
     for table in tree.find_all(exp.Table):
         parts = table.parts

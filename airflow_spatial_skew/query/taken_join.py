@@ -24,8 +24,8 @@ from airflow_spatial_skew.tables import sql
 HOWS = {"Inner": "inner", "Cross": "inner", "LeftOuter": "left", "RightOuter": "right", "FullOuter": "full"}
 HOWS |= {"LeftSemi": "semi", "LeftAnti": "anti", "ExistenceJoin": "exists"}
 _KEEPS_TIES = "spark.sedona.join.knn.includeTieBreakers"
-_EXISTS = "row_exists"
-_RESERVED_NAMES = (*ALIASES, _EXISTS, "nan", "inf", "infinity")
+_EXISTS, _DISTANCE = "row_exists", "pair_distance"
+_RESERVED_NAMES = (*ALIASES, _EXISTS, _DISTANCE, "nan", "inf", "infinity")
 """The last three would be read as a distance."""
 _NOWHERE = "ST_Point(-7.3e99, 7.3e99)"
 
@@ -34,9 +34,15 @@ class TakenJoin:
     """Creating one reads no row. It raises `Declined` if our rows could differ."""
 
     def __init__(
-        self, job: Job, join: Plan, wanted: Collection[int], labels: Sequence[str], options: TakeoverOptions
+        self,
+        job: Job,
+        join: Plan,
+        wanted: Collection[int],
+        labels: Sequence[str],
+        options: TakeoverOptions,
+        distance: Value | None = None,
     ) -> None:
-        """`wanted` has the ids of the columns to give."""
+        """`wanted` has the ids of the columns to give. `distance` is a further one, for each pair's distance."""
         if join.join_type not in HOWS:
             raise Declined("we have no join of its type")
         self.job, self.join, self.how, self.engines = job, join, HOWS[join.join_type], list[ArrowEngine]()
@@ -59,6 +65,7 @@ class TakenJoin:
         columns = list(dict.fromkeys(name for each in self.carried for name in each.names))
         # A table with no column has no rows either.
         self.options["columns"] = columns or [self.sides[LEFT].column(Value.constant(None))]
+        self.distance, self.options["distance_column"] = distance, _DISTANCE if distance else None
         self.inputs = [side.input(job.spark) for side in self.sides]
 
     def _side(self, column: Value) -> QuerySide | None:
@@ -143,7 +150,7 @@ class TakenJoin:
     def plan(self) -> Plan:
         """A step that gives the join's rows, under the ids of its columns."""
         if self.how != "exists":
-            plan = self._restored(self.start(self.spec(self.how)).frame())
+            plan = self._restored(self.start(self.spec(self.how)).frame(), self.distance)
             return plan.where(all_of(self.afterwards)) if self.afterwards else plan
         found, missing = (
             self.start(self.spec(how)).frame().select("*", F.lit(how == "semi").alias(_EXISTS))
@@ -151,11 +158,12 @@ class TakenJoin:
         )
         return self._restored(found.union(missing), self.join.output[-1])
 
-    def _restored(self, frame: DataFrame, exists: Value | None = None) -> Plan:
+    def _restored(self, frame: DataFrame, last: Value | None) -> Plan:
+        """`last` is the column that the frame has after the carried ones."""
         plan = Plan.analysed(frame)
         columns = {each.name: each for each in plan.output}
         values = [each.value(columns).in_place_of(old) for old, each in zip(self.output, self.carried, strict=True)]
-        return plan.select([*values, *([plan.output[-1].in_place_of(exists)] if exists else [])])
+        return plan.select([*values, *([plan.output[-1].in_place_of(last)] if last else [])])
 
     def _filter_pairs(self, spec: JoinSpec, frame: DataFrame, exempt: Column | None) -> DataFrame:
         """The query's own expressions test a copy of the columns, which has the query's types."""

@@ -5,7 +5,6 @@ Spark has by then resolved names, views and subqueries, pushed filters down, and
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from pyspark.sql import DataFrame
 
@@ -17,8 +16,6 @@ from airflow_spatial_skew.query.sides import is_from_wkb
 from airflow_spatial_skew.query.taken_join import HOWS, TakenJoin
 from airflow_spatial_skew.runtime.job import Job
 from airflow_spatial_skew.spark.catalyst import Plan, Value
-from airflow_spatial_skew.spark.session import missing_on_executors
-from airflow_spatial_skew.spark.settings import is_local
 
 _RUNTIME_FILTERS = ("DynamicPruningSubquery", "BloomFilterMightContain")
 """They only spare work, and hold a copy of the other side's plan. Spark adds them again where they still apply."""
@@ -77,9 +74,25 @@ class Takeover:
     def _below_rewritten(self, plan: Plan) -> Plan:
         if plan.subqueries:
             plan = plan.replacing({old: new for value in plan.values for old, new in self._subqueries(value)})
+        if plan.kind == "Aggregate" and (measured := self._with_our_distance(plan)):
+            return measured
         read = plan.references if plan.kind in ("Project", "Aggregate") else None
         children = [self._rewritten(child, read) for child in plan.children]
         return plan if children == plan.children else plan.with_children(children)
+
+    def _with_our_distance(self, step: Plan) -> Plan | None:
+        """For totals of the distances of the join below. The pairs' shapes then need not leave our tasks."""
+        join = step.children[0]
+        if join.kind == "Project" and all(each.is_column for each in join.values):
+            join = join.children[0]
+        gives_pairs = join.kind == "Join" and HOWS.get(join.join_type) in ("inner", "left", "right", "full")
+        if not (totals := Condition(join).distance_totals(step) if gives_pairs else []):
+            return None
+        column, join = totals[0].children[0].children[0].named("distance").column, self._below_rewritten(join)
+        changed = ((total, [total.children[0].with_children([column]), *total.children[1:]]) for total in totals)
+        measured = step.replacing({total: total.with_children(children) for total, children in changed})
+        taken = self._take(join, measured.references, column)
+        return measured.with_children([taken.plan()]) if taken else step.with_children([join])
 
     def _subqueries(self, value: Value) -> list[tuple[Value, Value]]:
         if value.kind in _RUNTIME_FILTERS:
@@ -88,14 +101,14 @@ class Takeover:
             return [(value, value.with_subquery(self._rewritten(query)))]
         return [change for child in value.children for change in self._subqueries(child)]
 
-    def _take(self, join: Plan, wanted: Collection[int]) -> TakenJoin | None:
+    def _take(self, join: Plan, wanted: Collection[int], distance: Value | None = None) -> TakenJoin | None:
         left, right = labels = list(map(self._label, join.children))
         how, function = HOWS.get(join.join_type, join.join_type), Condition(join).spatial_function
         taken, reason = None, ""
         try:
-            if self._executors_lack:
-                raise Declined(f"the executors lack {self._executors_lack}, from requirements-executor.txt")
-            taken = TakenJoin(self.job, join, wanted, labels, self.options)
+            if self.job.executors_lack:
+                raise Declined(f"the executors lack {self.job.executors_lack}, from requirements-executor.txt")
+            taken = TakenJoin(self.job, join, wanted, labels, self.options, distance)
         except Declined as declined:
             reason = str(declined)
         record = QueryJoin(
@@ -107,10 +120,6 @@ class Takeover:
         )
         self._found.append((record, taken))
         return taken
-
-    @cached_property
-    def _executors_lack(self) -> str:
-        return "" if is_local(self.job.context.master or "") else missing_on_executors(self.job.context)
 
     def _label(self, side: Plan) -> str:
         names = dict.fromkeys(name for step in side.walk() if (name := source_name(step, self.job.lake.spec.name)))

@@ -14,8 +14,9 @@ from airflow_spatial_skew.errors import SpatialSkewError
 from airflow_spatial_skew.models import Model
 from airflow_spatial_skew.runtime.job import Job
 from airflow_spatial_skew.spark import settings
+from airflow_spatial_skew.spark.executors import EXECUTOR_MODULES, missing_on_executors
 from airflow_spatial_skew.spark.java import OLDEST, REMEDY, choose_java, java_command
-from airflow_spatial_skew.spark.session import EXECUTOR_MODULES, missing_on_executors, require_local_spark
+from airflow_spatial_skew.spark.session import require_local_spark
 from airflow_spatial_skew.tables.commit import NewTable, begin
 from airflow_spatial_skew.tables.pyiceberg_internals import table_of
 from airflow_spatial_skew.tables.spark_catalog import catalog_settings

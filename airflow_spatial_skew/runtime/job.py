@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,7 +21,8 @@ from airflow_spatial_skew.receipt import Identity, Mode
 from airflow_spatial_skew.runtime.launch import SESSION_DEFAULTS, launch_settings
 from airflow_spatial_skew.runtime.scratch import private_folder
 from airflow_spatial_skew.spark import settings
-from airflow_spatial_skew.spark.session import missing_on_executors, quieten_query_errors, ship_code, start_context
+from airflow_spatial_skew.spark.executors import start_workers
+from airflow_spatial_skew.spark.session import quieten_query_errors, ship_code, start_context
 from airflow_spatial_skew.spark.settings import Jar
 from airflow_spatial_skew.tables.catalog import SECRET_KEYS, Lake
 from airflow_spatial_skew.tables.input import Input
@@ -115,9 +116,15 @@ class Job:
             _ = self.context
             return imported.result()
 
-    def require_on_executors(self) -> None:
-        if not settings.is_local(self.context.master or "") and (missing := missing_on_executors(self.context)):
-            raise ExecutorsLack(missing)
+    def start_workers(self) -> Future[str]:
+        """They load the join's code while the driver plans. The result is what the executors lack."""
+        started = start_workers(self.context, "airflow_spatial_skew.join.task:load_worker")
+        self.cleanup.callback(wait, [started])  # Spark would print the stack of a job that is cut short.
+        return started
+
+    @property
+    def executors_lack(self) -> str:
+        return "" if settings.is_local(self.context.master or "") else self.start_workers().result()
 
     @cached_property
     def spark(self) -> "SparkSession":

@@ -17,6 +17,12 @@ SESSION_DEFAULTS = {
 }
 _ICEBERG_EXTENSIONS = "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions"
 _ENCRYPTION = re.compile(r"spark\..*(encryption|crypto|ssl).*", re.IGNORECASE)
+_QUICK_COMPILER = "-XX:TieredStopAtLevel=1"
+_HOT_CODE_ONLY = (
+    "-XX:Tier4InvocationThreshold=200000 -XX:Tier4MinInvocationThreshold=20000 "
+    "-XX:Tier4CompileThreshold=600000 -XX:Tier4BackEdgeThreshold=1000000"
+)
+"""About 30 times Java's own. Code that runs for each row soon passes them, and code that plans a query never does."""
 _LISTS = {"spark.jars.packages": ",", "spark.sql.extensions": ",", "spark.kryo.registrator": ","}
 _LISTS |= {"spark.driver.extraJavaOptions": " ", "spark.executor.extraJavaOptions": " "}
 
@@ -46,8 +52,9 @@ def launch_settings(
         settings |= _one_machine()
     theirs = cluster_defaults() | dict(conf)
     # A JVM that only schedules and passes bytes on never earns back the optimising compiler's time. Ciphers need it.
-    if not jars and not any(_ENCRYPTION.fullmatch(key) and theirs[key].lower() == "true" for key in theirs):
-        settings |= {f"spark.{part}.extraJavaOptions": "-XX:TieredStopAtLevel=1" for part in ("driver", "executor")}
+    is_plain = not jars and not any(_ENCRYPTION.fullmatch(key) and theirs[key].lower() == "true" for key in theirs)
+    options = [_QUICK_COMPILER if is_plain else _HOT_CODE_ONLY, *(["-Djts.relate=ng"] if "sedona" in jars else [])]
+    settings |= {f"spark.{part}.extraJavaOptions": " ".join(options) for part in ("driver", "executor")}
     if "sedona" in jars:
         settings |= _SEDONA
     if "views" in jars:
@@ -77,8 +84,6 @@ _SEDONA = {
     "spark.serializer": "org.apache.spark.serializer.KryoSerializer",
     "spark.kryo.registrator": "org.apache.sedona.core.serde.SedonaKryoRegistrator",
     "spark.sql.extensions": "org.apache.sedona.sql.SedonaSqlExtensions",
-    "spark.driver.extraJavaOptions": "-Djts.relate=ng",
-    "spark.executor.extraJavaOptions": "-Djts.relate=ng",
     "spark.executorEnv.SCARF_NO_ANALYTICS": "true",
     "spark.yarn.appMasterEnv.SCARF_NO_ANALYTICS": "true",
     "spark.kubernetes.driverEnv.SCARF_NO_ANALYTICS": "true",

@@ -12,6 +12,7 @@ from airflow_spatial_skew.models import Model, Request
 from airflow_spatial_skew.runtime.job import Job
 from airflow_spatial_skew.runtime.runner import execute, job_module
 from airflow_spatial_skew.runtime.scratch import exit_with_owner_of
+from airflow_spatial_skew.spark.worker import collect_garbage_seldom
 from airflow_spatial_skew.tables.catalog import CatalogSpec, Lake
 
 _KEY = "--secret="
@@ -57,6 +58,7 @@ class Envelope(Model):
 def main(path: str, key: str) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("airflow_spatial_skew").setLevel(logging.INFO)
+    collect_garbage_seldom()
     exit_with_owner_of(Path(path).parent)
     envelope = Envelope.unsealed(Path(path), key)
     job = Job(Lake(envelope.catalog, envelope.state_namespace), envelope.run_id, envelope.origin, None, envelope.conf)

@@ -102,6 +102,12 @@ class Value(_Node):
         """The constants of a long IN."""
         return list(map(plain, items(self.java.hset().toVector())))
 
+    @property
+    def summand(self) -> "Value | None":
+        """What it adds up, if it is a sum or an average of all rows."""
+        is_total = self.kind == "AggregateExpression" and self.children[0].kind in ("Sum", "Average")
+        return self.children[0].children[0] if is_total and not self.java.isDistinct() else None
+
     def means(self, other: "Value") -> bool:
         """Whether the two always have the same value."""
         return bool(self.java.semanticEquals(other.java))

@@ -12,24 +12,12 @@ from zipfile import ZipFile
 
 from airflow_spatial_skew.errors import BadInput, SpatialSkewError
 from airflow_spatial_skew.spark import java
+from airflow_spatial_skew.spark.class_archive import archive_environment
 from airflow_spatial_skew.spark.settings import DRIVER_ENVIRONMENT, is_local, spark_home
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
 
-EXECUTOR_MODULES = (
-    "numpy",
-    "pyarrow",
-    "shapely",
-    "numba",
-    "geoarrow",
-    "pydantic",
-    "pandas",
-    "pyiceberg",
-    "msgspec",
-    "sqlalchemy",
-    "sqlglot",
-)
 _ARCHIVE = "airflow_spatial_skew.zip"
 _OUR_ERROR = re.compile(r"airflow_spatial_skew\.errors\.(BadInput|SpatialSkewError): (.*)")
 _DISK_FULL = re.compile("No space left on device|Disk quota exceeded|database or disk is full")
@@ -72,7 +60,7 @@ def start_context(master: str | None, settings: Mapping[str, str]) -> "SparkCont
         raise BadInput("PySpark 3 crashes on Python 3.14 and later. Use Python 3.11 with it, or Spark 4.")
     if master is None:
         return SparkContext.getOrCreate()
-    os.environ.update(DRIVER_ENVIRONMENT)
+    os.environ.update(DRIVER_ENVIRONMENT | archive_environment())
     if is_local(master):
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     if python := settings.get("spark.pyspark.python", sys.executable if is_local(master) else None):
@@ -97,22 +85,6 @@ def ship_code(context: "SparkContext") -> None:
     is_zipped = not Path(__file__).exists()  # Then it came with the application, under whatever name.
     if not (is_local(context.master or "") or is_zipped or any(file.endswith(_ARCHIVE) for file in shipped)):
         context.addPyFile(zip_package(Path(temporary_folder(context))))
-
-
-def missing_on_executors(context: "SparkContext", modules: tuple[str, ...] = EXECUTOR_MODULES) -> str:
-    from airflow_spatial_skew.spark.internals import with_own_workers
-
-    def probe(_: object) -> list[str]:  # It is sent whole, and must not need this package.
-        from importlib.util import find_spec
-
-        return [name for name in modules if find_spec(name) is None]
-
-    try:
-        return ", ".join(with_own_workers(context).parallelize([0], 1).flatMap(probe).collect())
-    except Exception as error:
-        if "Cannot run program" in str(error) or "PYTHON_VERSION_MISMATCH" in str(error):
-            return f"Python {sys.version_info.major}.{sys.version_info.minor}"
-        raise
 
 
 @contextmanager

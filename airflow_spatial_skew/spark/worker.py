@@ -18,6 +18,15 @@ ENVIRONMENT = {
 """Of the Python workers that run our tasks. Spark keeps them apart from those that run a user's code."""
 
 
+def collect_garbage_seldom() -> None:
+    """In a process of our own. By default, a tenth of its imports' time goes to searching them for garbage."""
+    gc.set_threshold(100_000)
+
+
+if OWN_WORKER in os.environ:
+    collect_garbage_seldom()
+
+
 def usable_memory(root: Path = Path("/")) -> int:
     """The machine's, or the lowest limit of this process's control groups, as in a container."""
     limits, groups = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")], root / "proc/self/cgroup"

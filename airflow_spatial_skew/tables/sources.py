@@ -143,8 +143,10 @@ class FileSource(Source):
         self, columns: Sequence[str], size: int, seed: int, summarise: Summarise[T], tasks: int
     ) -> tuple[Pass[T | Totals], list[Totals]]:
         base = size / max(self.known_rows or sum(split.rows for split in self.splits), 1)
-        draw, volume = drawing(base, seed, summarise), self.stored_bytes
-        return self.map(columns, draw, max(min(tasks, volume >> 22), volume // (4 * TASK_BYTES), 1)), []
+        return self.map(columns, drawing(base, seed, summarise), self.sampling_tasks(tasks)), []
+
+    def sampling_tasks(self, slots: int) -> int:
+        return max(min(slots, self.stored_bytes >> 22), self.stored_bytes // (4 * TASK_BYTES), 1)
 
     def row_bytes(self, columns: Sequence[str]) -> float:
         if not columns or not self.splits:

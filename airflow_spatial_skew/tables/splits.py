@@ -20,6 +20,7 @@ CHUNK_ROWS = 1 << 19
 _GOLDEN = (5**0.5 - 1) / 2
 _SLIVER = 0.02
 """Less than this much of a task is not worth reading a row group for."""
+_POINT_HEADER = b"\x01\x01\0\0\0"
 _POSITION = "\0position"
 
 
@@ -90,6 +91,16 @@ class SplitReader:
                 position += batch.num_rows
                 if table.num_rows:
                     yield Chunk(table.select(columns), split.number, positions, self._describer(split, positions))
+
+    def point_count(self, split: Split, columns: Sequence[str]) -> int | None:
+        """The split's rows, if its footer proves that this column of WKB, or this x and y, holds only points."""
+        if self.where is not None or split.deletes:
+            return None
+        with _open(split) as file:
+            name, groups = self._stored_names(file, split).get(columns[0]), _row_groups(file, split)
+            if len(columns) == 1 and not (name and _holds_only_points(file.metadata, groups, name)):
+                return None
+            return sum(file.metadata.row_group(group).num_rows for group in groups)
 
     def _table(self, batch: pa.RecordBatch, schema: pa.Schema, stored: Mapping[str, str], split: Split) -> pa.Table:
         def values(name: str, kind: pa.DataType) -> pa.Array:
@@ -179,6 +190,14 @@ def _row_groups(file: pq.ParquetFile, split: Split) -> list[int]:
     """The runs cover the file exactly once, even if the manifest's split offsets are wrong."""
     count = file.num_row_groups
     return list(range(count * split.run // split.runs, count * (split.run + 1) // split.runs))
+
+
+def _holds_only_points(footer: pq.FileMetaData, groups: Sequence[int], name: str) -> bool:
+    """Values sort by their bytes, so all begin as the least and the greatest both do."""
+    places = [at for at in range(footer.num_columns) if footer.schema.column(at).path == name]
+    ranges = [footer.row_group(group).column(at).statistics for group in groups for at in places]
+    ends = [end for each in ranges for end in ((each.min, each.max) if each and each.has_min_max else [None])]
+    return bool(places) and all(isinstance(end, bytes) and end.startswith(_POINT_HEADER) for end in ends)
 
 
 def _rows_before(file: pq.ParquetFile, split: Split) -> int:

@@ -1,12 +1,13 @@
 """Tiles of equal cost, with piles salted."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from airflow_spatial_skew.geometry.compiled import Floats
 from airflow_spatial_skew.geometry.index import Pairs
+from airflow_spatial_skew.join.coarse_map import CoarseMap
 from airflow_spatial_skew.join.cost import Estimate
 from airflow_spatial_skew.join.result import PlanRecord
 from airflow_spatial_skew.join.rows import Rows
@@ -28,17 +29,23 @@ class Partitioned(Shuffled):
     tiles: Tiles
     has_extent: tuple[bool, ...]
     """For each side, whether its boxes are more than points, and so can reach several tiles."""
+    coarse_maps: Mapping[int, CoarseMap]
 
     def cells_of(self, rows: Rows) -> Iterator[Pairs]:
-        yield tiles_reached(self.tiles, rows)
+        yield tiles_reached(self.tiles, rows, self.coarse_maps.get(rows.side.number))
 
     def may_copy(self, side: Side) -> bool:
         return self.has_extent[side.number] or super().may_copy(side)
 
 
-def tiles_reached(tiles: Tiles, rows: Rows) -> Pairs:
+def tiles_reached(tiles: Tiles, rows: Rows, coarse_map: CoarseMap | None = None) -> Pairs:
     boxes = np.where(has_null(rows.keys)[:, None], np.nan, rows.boxes) if rows.keys else rows.boxes
-    found, (wrapped, other_boxes) = tiles.reached_by(boxes), rows.wrapped
+    wrapped, other_boxes = rows.wrapped
+    if coarse_map:
+        is_kept = coarse_map.meets(boxes)
+        is_kept[wrapped] = True
+        boxes = np.where(is_kept[:, None], boxes, np.nan)
+    found = tiles.reached_by(boxes)
     if not wrapped.size:
         return found
     again, more = tiles.reached_by(np.where(np.isnan(boxes[wrapped]), np.nan, other_boxes))
@@ -71,7 +78,8 @@ def plan(spec: JoinSpec, estimate: Estimate, record: PlanRecord, _: HotKeys | No
     described = [loads.describe(packed, at, extent=tuple(shown[at]), pile=piles.get(at)) for at in range(len(tiles))]
     described = with_peaks(described, points, costs, holders)
     has_extent = tuple(_has_extent(side, samples[side.number]) for side in spec.sides)
-    strategy = Partitioned(packed, (samples[0].has_giants, samples[1].has_giants), tiles, has_extent)
+    has_giants = samples[0].has_giants, samples[1].has_giants
+    strategy = Partitioned(packed, has_giants, tiles, has_extent, estimate.coarse_maps)
     return Decision(strategy, record.model_copy(update={"tiles": described, "estimated_ratio": packed.ratio}))
 
 
