@@ -1,6 +1,9 @@
 """`spatial_join()` goes the operator's way, and leaves the session as it found it."""
 
+import gc
+import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import shapely
@@ -56,3 +59,26 @@ def test_a_union_or_coalesce_after_the_join_changes_no_row(bench, strategy):
     found = Counter(map(tuple, joined.union(inner).coalesce(2).collect()))
 
     assert found == nested_loop(points, zones, how="right") + nested_loop(points, zones)
+
+
+def test_the_files_behind_a_result_stay_while_it_can_be_read_and_then_go(bench):
+    points = shapely.points(range(5000), 1)
+    left, right = (bench.spark.table(f"embedded.{bench.shapes(side)}") for side in (points, ZONES))
+    context = bench.spark.sparkContext
+
+    def join():
+        gc.collect()
+        time.sleep(1.5)  # Py4J tells the JVM of dropped objects once a second.
+        context._jvm.System.gc()
+        before = set(Path(context._temp_dir).glob("spatial-skew-rows-*"))
+        joined = spatial_join(left, right, how="left", strategy="partitioned", columns=["id", "id_right"])
+        [folder] = set(Path(context._temp_dir).glob("spatial-skew-rows-*")) - before
+        return joined.where("id >= 0"), folder
+
+    joined, folder = join()
+    assert joined.count() == len(points)
+    assert any(folder.iterdir())
+    join()
+    assert Counter(map(tuple, joined.collect())) == nested_loop(points, ZONES, how="left")
+    del joined
+    assert any(join() and not folder.exists() for _ in range(5))

@@ -287,12 +287,38 @@ def test_a_total_of_a_joins_distances_is_sedonas_though_the_shapes_stay_in_our_t
     point = "ST_Point(sin(id * {0}) * 20, cos(id * 3 + {0}) * 20)"
     kinds = "CASE id % 3 WHEN 0 THEN p WHEN 1 THEN ST_MakeLine(p, ST_Translate(p, sin(id), 2)) ELSE ST_Buffer(p, 2) END"
     p, q = (f"(SELECT id, {kinds} AS g FROM (SELECT id, {point.format(at)} AS p FROM range(90)))" for at in (1, 7))
-    joined = f"FROM {p} p {how} JOIN {q} q ON ST_DWithin(p.g, q.g, 3) AND abs(p.id - q.id) > 1 GROUP BY 1"
-    totals = "round(avg(ST_Distance(q.g, p.g)), 12), round(sum(ST_Distance(p.g, q.g)) FILTER (WHERE q.id > 9), 12)"
+    joined = f"FROM {p} p {how} JOIN {q} q ON ST_DWithin(p.g, q.g, 3) AND p.id <> q.id GROUP BY 1"
+    totals = "round(avg(ST_Distance(q.g, p.g)), 12), round(sum(ST_Distance(p.g, q.g)), 12) + count(q.id)"
     check(query := loop.sql(f"SELECT p.id, {totals} {joined}"))
-    assert "ST_Distance" not in Plan.optimised(balance_joins(query)).java.toString()
-    others = "max(ST_Distance(p.g, q.g)), round(avg(ST_Distance(p.g, ST_Centroid(q.g))), 12)"
-    check(loop.sql(f"SELECT p.id, {totals}, {others} {joined}"))
+    assert not groups_in_spark(query)
+    check(loop.sql(f"SELECT p.id, {totals}, max(ST_Distance(p.g, q.g)) {joined}"))
+
+
+def groups_in_spark(query, **options):
+    return any(step.kind == "Aggregate" for step in Plan.optimised(balance_joins(query, **options)).walk())
+
+
+SIMPLE_TOTALS = "count(*) + 1, count(1), count(a.s), min(a.s), max(a.day), max(a.radius), sum(a.x), round(avg(a.x), 9)"
+
+
+@pytest.mark.parametrize(
+    ("select", "join", "keys", "is_ours"),
+    [
+        (f"b.k + 1, {SIMPLE_TOTALS}", "FULL JOIN b ON a.k = b.k AND", "b.k, b.s, a.day HAVING count(*) > 1", True),
+        ("a.id, count(*), min(b.radius), avg(b.radius) > 1", "JOIN b ON a.id < b.id AND", "a.id, a.id", True),
+        ("b.s, count(a.id)", "RIGHT JOIN b ON abs(a.x - b.x) < 2 AND", "b.s", True),
+        ("a.k, count(*), max(a.x)", "ANTI JOIN b ON a.k = b.k AND", "a.k", True),
+        ("b.s, count(a.id)", "JOIN b ON abs(a.x - b.x) < 2 AND", "b.s", False),
+        ("b.s, count(DISTINCT a.k)", "JOIN b ON", "b.s", False),
+        ("b.s, count(*) FILTER (WHERE a.k > 1)", "JOIN b ON", "b.s", False),
+        ("b.s, sum(a.k), count(a.g), count(a.k, a.x)", "JOIN b ON", "b.s", False),
+        ("b.radius, count(*)", "JOIN b ON", "b.radius", False),
+    ],
+)
+def test_our_tasks_compute_a_simple_group_by_and_spark_any_other(session, select, join, keys, is_ours):
+    query = session.sql(f"SELECT {select} FROM a {join} ST_Intersects(a.g, b.g) GROUP BY {keys}")
+    check(query, strategy="partitioned", partitions=40 if "FULL" in join else 2)
+    assert groups_in_spark(query) != is_ours
 
 
 def test_an_unmatched_rows_distance_to_a_default_shape_is_not_null(session):

@@ -14,6 +14,8 @@ GRAZING, CLEAR, INSIDE = 0, 1, 2
 """Shapes are GRAZING if a vertex of one may lie within rounding error of the other's outline, and else CLEAR. A clear
 one that lies wholly in an area's interior may be found to be INSIDE."""
 
+_NOT_AN_AREA = 3
+
 BANDED_VERTICES = 48
 _GRIDDED_VERTICES = 128
 _ROUNDING = 1e-14
@@ -334,9 +336,25 @@ def _sift(
             verdicts[pair] = verdict
 
 
+@compiled_in_place
+def _locate_all(xy: Floats, points: Ints, areas: Edges, others: Ints, verdicts: NDArray[np.int8]) -> None:
+    """The commonest join. It fetches only a point's coordinates, since waiting for memory takes half of `_sift`."""
+    x, y, last, verdict = np.nan, np.nan, -1, APART
+    for pair in range(len(points)):
+        if others[pair] != last or xy[points[pair], 0] != x or xy[points[pair], 1] != y:
+            x, y, last = xy[points[pair], 0], xy[points[pair], 1], int(others[pair])
+            verdict = locate(x, y, areas, last) if areas.kinds[last] == AREA else _NOT_AN_AREA
+        verdicts[pair] = verdict
+
+
 def sift(left: Edges, lefts: Ints, right: Edges, rights: Ints, reach: float | Floats) -> NDArray[np.int8]:
     """For each pair with overlapping boxes, whether the shapes come within `reach` of each other."""
     verdicts, reaches = np.empty(len(lefts), np.int8), frozen(reach, np.float64)
+    for one, ones, other, others in ((left, lefts, right, rights), (right, rights, left, lefts)):
+        if len(one.xy) == len(one.kinds) and not reaches.any() and one.kinds.max(initial=0) <= POINT:
+            _locate_all(one.xy, ones, other, others, verdicts)
+            if verdicts.max(initial=0) < _NOT_AN_AREA:
+                return verdicts
     _sift(left, lefts, right, rights, reaches, True, verdicts)
     _sift(right, rights, left, lefts, reaches, False, verdicts)
     return verdicts

@@ -127,12 +127,20 @@ class ArrowEngine(Engine):
             passing.get(each.name, each.jsonValue()) | {"name": each.name, "nullable": True}
             for each in spark_schema(spec.output_schema)
         ]
-        return as_typed(to_frame(self.job.spark, self._run(iter), stored_schema(fields)), fields)
+        return as_typed(
+            to_frame(self.job.spark, self._run(iter), stored_schema(fields), self.job.keep_files_for), fields
+        )
+
+    @property
+    def totalling_tasks(self) -> int:
+        """A nearest join is mostly grouped by its left rows, and so has many groups."""
+        groups = self.execution.samples[0].rows if self.spec.ranking else 0
+        return max(-(-self.record.tasks // 4), min(groups // SMALL_OUTPUT_ROWS + 1, self.record.tasks))
 
     def _run(self, deliver: Deliver[T]) -> "RDD[T]":
         if not self.spec.group_by:
             return self._joined(deliver)
-        aggregator = Aggregator(self.spec, self.execution.transport, -(-self.record.tasks // 4))
+        aggregator = Aggregator(self.spec, self.execution.transport, self.totalling_tasks)
         partials = shuffle(self._joined(aggregator.partials), aggregator.slots)
         return partials.mapPartitions(lambda blocks: deliver(aggregator.totals(blocks)))
 

@@ -230,3 +230,4 @@ def warm_up() -> None:
     equal_grid(shapes.boxes[0], 2).reached_by(shapes.boxes)
     for lefts, rights in BoxIndex(shapes.boxes).overlaps(BoxIndex(shapes.boxes)):
         relation.holds(shapes, lefts, shapes, rights)
+        relation.holds(point := relation.read(shapes.wkb[1:]), lefts * 0, point, rights * 0)

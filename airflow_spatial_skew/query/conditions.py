@@ -99,25 +99,17 @@ class Condition:
             return test._replace(is_swapped=sides[0] == RIGHT)
         return test._replace(predicate=_CONVERSE.get(test.predicate, test.predicate), shapes=test.shapes[::-1])
 
-    def distance_totals(self, step: Plan) -> list[Value]:
-        """The step's sums and averages of the very distance by which this join finds its pairs.
-
-        Our distance can differ from Sedona's in the last bit, as such a total does with the order of its rows.
-        """
+    def is_own_distance(self, value: Value) -> bool:
+        """Whether it is the very distance by which this join finds its pairs."""
         try:
             test = self.spatial_test()
         except Declined:
-            return []
+            return False
         # An expression can give a shape even for the missing side of an outer join's row.
         is_null_unmatched = self._is_inner or all(shape.is_column for shape in test.shapes)
-        if test.stretch or test.predicate not in ("nearest", "dwithin") or not is_null_unmatched:
-            return []
-
-        def is_ours(value: Value | None) -> bool:
-            orders = (test.shapes, test.shapes[::-1]) if value and value.kind == "ST_Distance" else ()
-            return any(value and all(map(Value.means, value.children, order)) for order in orders)
-
-        return [part for value in step.values for part in value.walk() if is_ours(part.summand)]
+        is_measured = test.predicate in ("nearest", "dwithin") and not test.stretch and is_null_unmatched
+        orders = (test.shapes, test.shapes[::-1]) if is_measured and value.kind == "ST_Distance" else ()
+        return any(all(map(Value.means, value.children, order)) for order in orders)
 
     def key(self, term: Value) -> Sequence[Value] | None:
         """The left and the right operand, if the term is an equality that our keys can test."""

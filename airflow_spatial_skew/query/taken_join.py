@@ -13,6 +13,7 @@ from airflow_spatial_skew.join.engine import ArrowEngine
 from airflow_spatial_skew.join.request import JoinOptions
 from airflow_spatial_skew.join.spec import ALIASES, LEFT, JoinSpec, Ranking, resolve
 from airflow_spatial_skew.query.conditions import Condition, Declined, SpatialTest
+from airflow_spatial_skew.query.grouping import Grouping
 from airflow_spatial_skew.query.request import TakeoverOptions
 from airflow_spatial_skew.query.sides import Carried, QuerySide
 from airflow_spatial_skew.runtime.job import Job
@@ -20,6 +21,7 @@ from airflow_spatial_skew.spark.catalyst import Plan, Value, all_of
 from airflow_spatial_skew.spark.column_types import as_typed, fields_of, is_plain, stored_schema
 from airflow_spatial_skew.spark.simple_sql import simple_sql
 from airflow_spatial_skew.tables import sql
+from airflow_spatial_skew.tables.small_files import FEW_FILES
 
 HOWS = {"Inner": "inner", "Cross": "inner", "LeftOuter": "left", "RightOuter": "right", "FullOuter": "full"}
 HOWS |= {"LeftSemi": "semi", "LeftAnti": "anti", "ExistenceJoin": "exists"}
@@ -40,9 +42,9 @@ class TakenJoin:
         wanted: Collection[int],
         labels: Sequence[str],
         options: TakeoverOptions,
-        distance: Value | None = None,
+        grouping: Grouping | None = None,
     ) -> None:
-        """`wanted` has the ids of the columns to give. `distance` is a further one, for each pair's distance."""
+        """`wanted` has the ids of the columns to give. With a `grouping`, it gives totals instead if it can."""
         if join.join_type not in HOWS:
             raise Declined("we have no join of its type")
         self.job, self.join, self.how, self.engines = job, join, HOWS[join.join_type], list[ArrowEngine]()
@@ -59,13 +61,16 @@ class TakenJoin:
         keys = {term: key for term in others if not test.k and (key := condition.key(term))}
         self.options["on"] = ["=".join(map(QuerySide.column, self.sides, key)) for key in keys.values()]
         self._split_tests([term for term in others if term not in keys])
+        self.grouping = None if self.afterwards else grouping
+        wanted = self.grouping.references if self.grouping else wanted
         needed = {*wanted, *(each for test in self.afterwards for each in test.references)}
         self.output = [each for each in join.output if each.id in needed and self._side(each)]
         self.carried = list(map(self._carry, self.output))
         columns = list(dict.fromkeys(name for each in self.carried for name in each.names))
         # A table with no column has no rows either.
         self.options["columns"] = columns or [self.sides[LEFT].column(Value.constant(None))]
-        self.distance, self.options["distance_column"] = distance, _DISTANCE if distance else None
+        if self.grouping:
+            self.options |= self._grouping_options(self.grouping)
         self.inputs = [side.input(job.spark) for side in self.sides]
 
     def _side(self, column: Value) -> QuerySide | None:
@@ -91,6 +96,18 @@ class TakenJoin:
             distance = side.column(limit)
             distance = side.derive("reach", f"`{distance}` * {test.stretch}d + 0.001d") if test.stretch else distance
         return options | {"distance": distance, "distance_unit": "meters" if test.stretch else "crs"}
+
+    def _grouping_options(self, grouping: Grouping) -> dict[str, Any]:
+        aggregates = []
+        for at, total in enumerate(grouping.totals):
+            column = self._carry(total.column).names[0] if total.column else _DISTANCE if total.is_of_distances else "*"
+            aggregates.append(f"{total.function}({column}) AS _total{at}")
+        return {
+            "columns": [],
+            "group_by": list(dict.fromkeys(self._carry(key).names[0] for key in grouping.keys)),
+            "aggregates": aggregates,
+            "distance_column": _DISTANCE if any(total.is_of_distances for total in grouping.totals) else None,
+        }
 
     def _split_tests(self, tests: Sequence[Value]) -> None:
         """Tasks apply the simple ones. Spark applies the others: after an inner join, and inside any other."""
@@ -150,7 +167,7 @@ class TakenJoin:
     def plan(self) -> Plan:
         """A step that gives the join's rows, under the ids of its columns."""
         if self.how != "exists":
-            plan = self._restored(self.start(self.spec(self.how)).frame(), self.distance)
+            plan = self._restored(self.start(self.spec(self.how)).frame())
             return plan.where(all_of(self.afterwards)) if self.afterwards else plan
         found, missing = (
             self.start(self.spec(how)).frame().select("*", F.lit(how == "semi").alias(_EXISTS))
@@ -158,12 +175,21 @@ class TakenJoin:
         )
         return self._restored(found.union(missing), self.join.output[-1])
 
-    def _restored(self, frame: DataFrame, last: Value | None) -> Plan:
-        """`last` is the column that the frame has after the carried ones."""
+    def totals(self, grouping: Grouping) -> Plan:
+        """A step that gives the grouping's rows."""
+        frame = self.start(self.spec(self.how)).frame()
+        plan = Plan.analysed(frame.hint("rebalance") if self.engines[0].totalling_tasks > FEW_FILES else frame)
+        columns, totals = {each.name: each for each in plan.output}, plan.output[-len(grouping.totals) :]
+        keys = {key.id: self._carry(key).value(columns).in_place_of(key) for key in grouping.keys}
+        found = {total.value: total.value.named("total").column for total in grouping.totals}
+        rows = plan.select([*keys.values(), *map(Value.in_place_of, totals, found.values())])
+        return rows.select(grouping.results).replacing(found)
+
+    def _restored(self, frame: DataFrame, exists: Value | None = None) -> Plan:
         plan = Plan.analysed(frame)
         columns = {each.name: each for each in plan.output}
         values = [each.value(columns).in_place_of(old) for old, each in zip(self.output, self.carried, strict=True)]
-        return plan.select([*values, *([plan.output[-1].in_place_of(last)] if last else [])])
+        return plan.select([*values, *([plan.output[-1].in_place_of(exists)] if exists else [])])
 
     def _filter_pairs(self, spec: JoinSpec, frame: DataFrame, exempt: Column | None) -> DataFrame:
         """The query's own expressions test a copy of the columns, which has the query's types."""

@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame
 from airflow_spatial_skew.join.engine import ArrowEngine
 from airflow_spatial_skew.join.result import InputRecord, QueryJoin
 from airflow_spatial_skew.query.conditions import Condition, Declined
+from airflow_spatial_skew.query.grouping import Grouping
 from airflow_spatial_skew.query.request import TakeoverOptions
 from airflow_spatial_skew.query.sides import is_from_wkb
 from airflow_spatial_skew.query.taken_join import HOWS, TakenJoin
@@ -74,25 +75,18 @@ class Takeover:
     def _below_rewritten(self, plan: Plan) -> Plan:
         if plan.subqueries:
             plan = plan.replacing({old: new for value in plan.values for old, new in self._subqueries(value)})
-        if plan.kind == "Aggregate" and (measured := self._with_our_distance(plan)):
-            return measured
+        if plan.kind == "Aggregate" and (grouping := Grouping.of(plan)):
+            return self._grouped(plan, grouping)
         read = plan.references if plan.kind in ("Project", "Aggregate") else None
         children = [self._rewritten(child, read) for child in plan.children]
         return plan if children == plan.children else plan.with_children(children)
 
-    def _with_our_distance(self, step: Plan) -> Plan | None:
-        """For totals of the distances of the join below. The pairs' shapes then need not leave our tasks."""
-        join = step.children[0]
-        if join.kind == "Project" and all(each.is_column for each in join.values):
-            join = join.children[0]
-        gives_pairs = join.kind == "Join" and HOWS.get(join.join_type) in ("inner", "left", "right", "full")
-        if not (totals := Condition(join).distance_totals(step) if gives_pairs else []):
-            return None
-        column, join = totals[0].children[0].children[0].named("distance").column, self._below_rewritten(join)
-        changed = ((total, [total.children[0].with_children([column]), *total.children[1:]]) for total in totals)
-        measured = step.replacing({total: total.with_children(children) for total, children in changed})
-        taken = self._take(join, measured.references, column)
-        return measured.with_children([taken.plan()]) if taken else step.with_children([join])
+    def _grouped(self, step: Plan, grouping: Grouping) -> Plan:
+        join = self._below_rewritten(grouping.join)
+        taken = self._take(join, step.references, grouping)
+        if taken and taken.grouping:
+            return taken.totals(taken.grouping)
+        return step.with_children([taken.plan() if taken else join])
 
     def _subqueries(self, value: Value) -> list[tuple[Value, Value]]:
         if value.kind in _RUNTIME_FILTERS:
@@ -101,14 +95,14 @@ class Takeover:
             return [(value, value.with_subquery(self._rewritten(query)))]
         return [change for child in value.children for change in self._subqueries(child)]
 
-    def _take(self, join: Plan, wanted: Collection[int], distance: Value | None = None) -> TakenJoin | None:
+    def _take(self, join: Plan, wanted: Collection[int], grouping: Grouping | None = None) -> TakenJoin | None:
         left, right = labels = list(map(self._label, join.children))
         how, function = HOWS.get(join.join_type, join.join_type), Condition(join).spatial_function
         taken, reason = None, ""
         try:
             if self.job.executors_lack:
                 raise Declined(f"the executors lack {self.job.executors_lack}, from requirements-executor.txt")
-            taken = TakenJoin(self.job, join, wanted, labels, self.options, distance)
+            taken = TakenJoin(self.job, join, wanted, labels, self.options, grouping)
         except Declined as declined:
             reason = str(declined)
         record = QueryJoin(

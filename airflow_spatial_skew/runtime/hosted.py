@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from py4j.protocol import Py4JError
 from pyiceberg.table import Table
 from pyiceberg.utils.config import Config
-from pyspark import SparkContext
+from pyspark import RDD, SparkContext
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from airflow_spatial_skew.runtime.job import Job
+from airflow_spatial_skew.runtime.lent_folders import LentFolder
 from airflow_spatial_skew.spark import settings
 from airflow_spatial_skew.spark.session import refuse_spark_connect, ship_code
 from airflow_spatial_skew.spark.shuffle import Transport
@@ -26,7 +28,7 @@ class HostedJob(Job):
     master: str | None = None
     session: SparkSession = field(default_factory=lambda: SparkSession.builder.getOrCreate())
     returns_rows: bool = True
-    """As a DataFrame, which outlives the job, and so any folder of the job's."""
+    """As a DataFrame, which outlives the job."""
     owns_session = False
 
     def setting(self, key: str) -> str | None:
@@ -46,7 +48,17 @@ class HostedJob(Job):
 
     @cached_property
     def transport(self) -> Transport:
-        return Transport() if self.returns_rows else super().transport
+        if not (self.returns_rows and self.passes_rows_in_files):
+            return super().transport
+        return Transport(self._folder.path)
+
+    @cached_property
+    def _folder(self) -> LentFolder:
+        return LentFolder.new(self.context, self)
+
+    def keep_files_for(self, rows: "RDD[Any]") -> None:
+        if self.returns_rows and self.transport.folder:
+            self._folder.keep_for(rows)
 
 
 class SessionLake(Lake):

@@ -31,7 +31,7 @@ from airflow_spatial_skew.tables.output import Audit, Output
 from airflow_spatial_skew.tables.spark_catalog import catalog_settings, java_properties
 
 if TYPE_CHECKING:
-    from pyspark import SparkContext
+    from pyspark import RDD, SparkContext
     from pyspark.sql import SparkSession
 
     from airflow_spatial_skew.spark.shuffle import Transport
@@ -153,10 +153,20 @@ class Job:
         from airflow_spatial_skew.spark.internals import temporary_folder
         from airflow_spatial_skew.spark.shuffle import Transport
 
-        if not settings.is_local(self.context.master or "") or self.setting(settings.LOCAL_FILES) == "false":
+        if not self.passes_rows_in_files:
             return Transport()
         in_memory = self._scratch(_SHARED_MEMORY) if os.access(_SHARED_MEMORY, os.W_OK) else None
         return Transport(self._scratch(temporary_folder(self.context)), in_memory)
+
+    @property
+    def passes_rows_in_files(self) -> bool:
+        """Only on one machine, and not where Spark would encrypt them."""
+        is_encrypted = self.context.getConf().get("spark.io.encryption.enabled", "").lower() == "true"
+        is_allowed = settings.is_on(self.setting(settings.LOCAL_FILES)) and not is_encrypted
+        return is_allowed and settings.is_local(self.context.master or "")
+
+    def keep_files_for(self, rows: "RDD[Any]") -> None:
+        """For rows that may be read after the job has ended."""
 
     def _scratch(self, parent: str) -> str:
         """The JVM deletes it if we are killed, and the next run if both are."""

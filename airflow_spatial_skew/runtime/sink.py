@@ -38,7 +38,7 @@ def write(job: Job, output: Output, produce: Produce, note: Note | None = None, 
         return write_frame(job, output, frame.hint("rebalance") if is_scattered else frame, note)
 
     def spread(work: Callable[[Files], Iterator[WrittenFile]], groups: Sequence[Files]) -> list[WrittenFile]:
-        return as_rdd(job.context, Pass(list(groups), lambda _, given: work(next(given)))).collect()
+        return as_rdd(job.context, Pass(list(groups), lambda _, given: work(*given))).collect()
 
     return write_files(output, lambda writer: produce(writer.write).collect(), note, spread)
 

@@ -103,10 +103,9 @@ class Value(_Node):
         return list(map(plain, items(self.java.hset().toVector())))
 
     @property
-    def summand(self) -> "Value | None":
-        """What it adds up, if it is a sum or an average of all rows."""
-        is_total = self.kind == "AggregateExpression" and self.children[0].kind in ("Sum", "Average")
-        return self.children[0].children[0] if is_total and not self.java.isDistinct() else None
+    def is_distinct(self) -> bool:
+        """Of an aggregate."""
+        return bool(self.java.isDistinct())
 
     def means(self, other: "Value") -> bool:
         """Whether the two always have the same value."""
@@ -167,6 +166,11 @@ class Plan(_Node):
     def values(self) -> list[Value]:
         """A projection's columns, or the condition of a filter or a join."""
         return _values(self.java.expressions())
+
+    @property
+    def grouping(self) -> tuple[list[Value], list[Value]]:
+        """An aggregation's keys, and its output."""
+        return _values(self.java.groupingExpressions()), _values(self.java.aggregateExpressions())
 
     @property
     def subqueries(self) -> list["Plan"]:

@@ -28,16 +28,17 @@ _started: "WeakKeyDictionary[SparkContext, Future[str]]" = WeakKeyDictionary()
 
 def start_workers(context: "SparkContext", load: str) -> Future[str]:
     """`missing_on_executors` in the background, once for each application."""
-    from pyspark import inheritable_thread_target
+    properties = {key: context.getLocalProperty(key) for key in ("spark.scheduler.pool", "spark.jobGroup.id")}
 
     def run() -> str:
-        context.setLocalProperty("callSite.long", PREPARES_A_JOIN)
+        for key, value in (properties | {"callSite.long": PREPARES_A_JOIN}).items():
+            context.setLocalProperty(key, value)  # type: ignore[arg-type]
         return missing_on_executors(context, load=load)
 
     earlier = _started.get(context)
     if earlier is None or (earlier.done() and earlier.exception()):
         thread = ThreadPoolExecutor(1)
-        _started[context] = thread.submit(inheritable_thread_target(run))
+        _started[context] = thread.submit(run)
         thread.shutdown(wait=False)
     return _started[context]
 

@@ -67,8 +67,13 @@ def from_frame(frame: DataFrame, work: Callable[[int, Iterator[pa.Table]], Itera
     return Pass(arrow_batches(frame, rows_at_once), run)
 
 
-def to_frame(spark: SparkSession, tables: "RDD[pa.Table]", schema: StructType) -> DataFrame:
-    """The tables' columns must be in the schema's order."""
+def to_frame(
+    spark: SparkSession,
+    tables: "RDD[pa.Table]",
+    schema: StructType,
+    watch: Callable[["RDD[bytes]"], None] | None = None,
+) -> DataFrame:
+    """The tables' columns must be in the schema's order. `watch` gets the RDD that the DataFrame holds."""
     wanted = to_arrow_schema(schema)
 
     def batches(partition: Iterable[pa.Table]) -> Iterator[bytes]:
@@ -77,4 +82,7 @@ def to_frame(spark: SparkSession, tables: "RDD[pa.Table]", schema: StructType) -
                 for batch in conform(table[rows], wanted).combine_chunks().to_batches():
                     yield batch.serialize().to_pybytes()
 
-    return frame_of_arrow(spark, tables.mapPartitions(batches), schema.json())
+    frame = frame_of_arrow(spark, rows := tables.mapPartitions(batches), schema.json())
+    if watch:
+        watch(rows)
+    return frame

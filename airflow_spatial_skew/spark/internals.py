@@ -1,13 +1,17 @@
 """All that we need of Spark beyond its public Python API. Tested on Spark 3.5 and 4.1."""
 
+import atexit
 import json
+import struct
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from py4j.protocol import Py4JError
 from pyspark import RDD, SparkContext
 from pyspark.serializers import NoOpSerializer
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.traceback_utils import SCCallSiteSync
 
 from airflow_spatial_skew.spark.worker import ENVIRONMENT
 
@@ -51,6 +55,33 @@ def with_own_workers(context: SparkContext) -> SparkContext:
     archives = [name for name in context._python_includes or () if not name.endswith(".jar")]
     vars(twin).update(vars(context), environment=ENVIRONMENT | context.environment, _python_includes=archives)
     return twin
+
+
+def partitioned_bytes(addressed: "RDD[tuple[int, bytes]]", slots: int) -> "RDD[bytes]":
+    """Each value goes to the partition that it names. `partitionBy` would first hold and copy hundreds of values."""
+    context, keyed = addressed.context, addressed.flatMap(lambda pair: (struct.pack("!q", pair[0]), pair[1]))
+    vars(keyed)["_bypass_serializer"] = True
+    java = jvm(context)
+    with SCCallSiteSync(context):  # type: ignore[no-untyped-call]
+        pairs = java.PairwiseRDD(keyed._jrdd.rdd()).asJavaPairRDD()
+    values = java.PythonRDD.valueOfPair(pairs.partitionBy(java.PythonPartitioner(slots, 0)))
+    return RDD(values, context, NoOpSerializer())
+
+
+def weak_reference(rows: "RDD[Any]") -> Any:
+    """To the JVM's RDD, which every plan that reads these rows holds."""
+    return jvm(rows.context).java.lang.ref.WeakReference(rows._jrdd.rdd())
+
+
+def stop_at_exit(context: SparkContext) -> None:
+    """Else a cluster's master can see the executors end first, and take the application for failed."""
+
+    def stop() -> None:
+        if context._jsc is not None:
+            with suppress(Py4JError, OSError):  # The JVM may have died.
+                context._jsc.stop()
+
+    atexit.register(stop)
 
 
 def stage_replies(context: SparkContext, tag: str) -> list[Any]:

@@ -56,6 +56,8 @@ def start_context(master: str | None, settings: Mapping[str, str]) -> "SparkCont
     import pyspark
     from pyspark import SparkConf, SparkContext
 
+    from airflow_spatial_skew.spark.internals import stop_at_exit
+
     if pyspark.__version__.startswith("3.") and sys.version_info >= (3, 14):
         raise BadInput("PySpark 3 crashes on Python 3.14 and later. Use Python 3.11 with it, or Spark 4.")
     if master is None:
@@ -66,7 +68,10 @@ def start_context(master: str | None, settings: Mapping[str, str]) -> "SparkCont
     if python := settings.get("spark.pyspark.python", sys.executable if is_local(master) else None):
         os.environ["PYSPARK_PYTHON"] = python
     conf = SparkConf().setAppName("spatial-skew").setMaster(master).setAll([*settings.items()])
-    return SparkContext.getOrCreate(conf)
+    context = SparkContext.getOrCreate(conf)
+    if not is_local(master):
+        stop_at_exit(context)
+    return context
 
 
 def quieten_query_errors() -> None:

@@ -1,5 +1,6 @@
 """Arrow tables from task to task, through Spark's shuffle."""
 
+import pickle
 import shutil
 import tempfile
 from bisect import bisect_right
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from pyspark import RDD, SparkContext
 
 from airflow_spatial_skew.arrow import from_bytes, to_bytes
-from airflow_spatial_skew.spark.internals import with_own_workers
+from airflow_spatial_skew.spark.internals import partitioned_bytes, with_own_workers
 from airflow_spatial_skew.spark.worker import hasten_later_tasks, scratch_folder, usable_memory
 
 T = TypeVar("T")
@@ -86,11 +87,12 @@ def receive(blocks: Iterable[tuple[T, Block]]) -> list[tuple[T, pa.Table]]:
 def shuffle(addressed: "RDD[tuple[int, T]]", slots: int) -> "RDD[T]":
     """Slot n becomes partition n. Hashing would make slots collide, and undo a plan's balance."""
 
-    def values(number: int, items: Iterable[tuple[int, T]]) -> Iterator[T]:
+    def values(number: int, items: Iterable[bytes]) -> Iterator[T]:
         _begin_task(number)
-        return (item for _, item in items)
+        return map(pickle.loads, items)
 
-    return addressed.partitionBy(slots, int).mapPartitionsWithIndex(values)
+    pickled = addressed.map(lambda pair: (int(pair[0]), pickle.dumps(pair[1], pickle.HIGHEST_PROTOCOL)))
+    return partitioned_bytes(pickled, slots).mapPartitionsWithIndex(values)
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Pass(Generic[T]):
     inputs: "RDD[Any] | list[Any]"
     """A list has one item for each task."""
     run: Callable[[int, Iterator[Any]], Iterable[T]]
-    """Gets a task's number in the pass, and its inputs."""
+    """Gets a task's number in the pass, and its inputs. Spark replaces a worker that leaves any of them unread."""
 
 
 def together(context: SparkContext, *passes: Pass[T]) -> Pass[T]:

@@ -1,6 +1,7 @@
 """Sampling a table of points from some of its row groups. Footers count the rest, and prove that they hold no giant."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
@@ -44,7 +45,7 @@ def sample_row_groups(
     base, files = size / sum(split.rows for split in source.splits), source.files
 
     def draw(_: int, assigned: Iterator[list[Split]]) -> Iterator[T | Totals | Counted]:
-        for split in next(assigned):
+        for split in chain.from_iterable(assigned):
             rows = files.point_count(split, columns)
             # The place in each stride moves on, or files that are sorted alike would all show the same part.
             is_read = rows is None or split.number % STRIDE == split.number // STRIDE % STRIDE
