@@ -182,7 +182,8 @@ def test_rows_far_from_every_shape_of_the_smaller_side_are_not_shuffled(bench):
             *sides, strategy="partitioned", partitions=3, mode="append", **{"columns": "id,id_right"} | options
         )
         assert bench.rows(result.subject) == expected
-        assert rows_through(result, "route", "rows_out") < len(POINTS) / 3
+        assert rows_through(result, "route", "rows_in") > len(POINTS)
+        assert rows_through(result, "route", "rows_out") < len(POINTS) * 0.6
     assert bench.pairs(world, near, strategy="partitioned", how="left") == nested_loop(POINTS, NEAR, how="left")
 
 

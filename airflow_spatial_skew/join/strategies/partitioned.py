@@ -43,7 +43,7 @@ def tiles_reached(tiles: Tiles, rows: Rows, coarse_map: CoarseMap | None = None)
     wrapped, other_boxes = rows.wrapped
     if coarse_map:
         is_kept = coarse_map.meets(boxes)
-        is_kept[wrapped] = True
+        is_kept[wrapped] |= coarse_map.meets(other_boxes)
         boxes = np.where(is_kept[:, None], boxes, np.nan)
     found = tiles.reached_by(boxes)
     if not wrapped.size:
