@@ -13,6 +13,10 @@ class Case(NamedTuple):
     test: str = "ST_Intersects(l.g, r.g)"
 
 
+def between_polygons(left, right, predicate):
+    return Case(left, right, CHOICES[:1], "id,id_right", ("--predicate", predicate), f"ST_{predicate}(l.g, r.g)")
+
+
 WIDE = ["id", "h3_r5", "speed", *(f"number{at}" for at in range(20)), *(f"text{at}" for at in range(6)), "id_right"]
 NEAR = ("--predicate", "dwithin", "--distance", "0.0005", "--distance-unit", "crs")
 IN_METERS = ("--predicate", "dwithin", "--distance", "50", "--distance-unit", "meters")
@@ -21,6 +25,9 @@ CASES = {
     "dense": Case("pings", "districts", CHOICES),
     "stacked": Case("pings_stacked", "districts", ["equalgrid:200:right"]),
     "polygons": Case("buildings", "blocks", CHOICES, "id,id_right"),
+    "within": between_polygons("buildings", "blocks", "within"),
+    "contains": between_polygons("blocks", "buildings", "contains"),
+    "touches": between_polygons("buildings", "blocks", "touches"),
     "giants": Case("pings", "zones", ["kdbtree:16:right"]),
     "wide": Case("pings_wide", "districts", CHOICES, ",".join(WIDE)),
     "lines": Case("roads", "districts", CHOICES, "id,id_right"),

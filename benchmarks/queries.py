@@ -29,7 +29,7 @@ QUERIES = {
     "near_a_point": "SELECT t_tripkey FROM trip WHERE ST_DWithin(pickup, ST_Point(-111.76, 34.87), 0.45)",
     "in_one_zone": """SELECT count(*) AS trips FROM trip
         WHERE ST_Intersects(pickup, (
-            SELECT outline FROM zone WHERE ST_Contains(outline, ST_Point(-111.76, 34.87)) LIMIT 1
+            SELECT ST_ConvexHull(outline) FROM zone WHERE ST_Contains(outline, ST_Point(-111.76, 34.87)) LIMIT 1
         ))""",
     "top_tips": """SELECT z.id, count(*) AS trips FROM zone z
         JOIN (SELECT pickup FROM trip ORDER BY t_tip DESC, t_tripkey LIMIT 1000) t ON ST_Within(t.pickup, z.outline)

@@ -8,10 +8,13 @@ from pathlib import Path
 import pytest
 import shapely
 from hot_key_support import Pings
+from pyspark import SparkConf
 from support import nested_loop
 
 from airflow_spatial_skew import api, spatial_join
 from airflow_spatial_skew.join.request import JoinOptions
+from airflow_spatial_skew.runtime.job import Job
+from airflow_spatial_skew.spark.shuffle import Transport
 
 POINTS, ZONES = ["POINT (1 1)", "POINT (9 9)"], ["POLYGON ((0 0, 2 0, 2 2, 0 2, 0 0))"]
 
@@ -59,6 +62,14 @@ def test_a_union_or_coalesce_after_the_join_changes_no_row(bench, strategy):
     found = Counter(map(tuple, joined.union(inner).coalesce(2).collect()))
 
     assert found == nested_loop(points, zones, how="right") + nested_loop(points, zones)
+
+
+def test_rows_stay_out_of_plain_files_where_spark_would_encrypt_them(bench, monkeypatch):
+    job = Job(bench.lake)
+    assert job.passes_rows_in_files
+    conf = SparkConf().set("spark.io.encryption.enabled", "TRUE")
+    monkeypatch.setattr(job.context, "getConf", lambda: conf)
+    assert job.transport == Transport()
 
 
 def test_the_files_behind_a_result_stay_while_it_can_be_read_and_then_go(bench):

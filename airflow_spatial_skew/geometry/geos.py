@@ -19,7 +19,7 @@ from airflow_spatial_skew.geometry.column import Unreadable
 from airflow_spatial_skew.geometry.compiled import Flags, Floats, Ints
 from airflow_spatial_skew.geometry.distance import Outlines
 from airflow_spatial_skew.geometry.shapes import AREA, LINEAR, MIXED, Shapes
-from airflow_spatial_skew.geometry.sieve import CLEAR, GRAZING, INSIDE, Edges, contacts
+from airflow_spatial_skew.geometry.sieve import CLEAR, CROSSING, GRAZING, INSIDE, Edges, contacts
 from airflow_spatial_skew.geometry.thinning import THINNED_VERTICES, Thinner
 
 Objects = NDArray[np.object_]
@@ -149,7 +149,9 @@ def _relate_large(
         contact[~has_points] = contacts(small.edges, smalls[~has_points], large.edges, larges[~has_points])
     found: Flags = (contact == INSIDE) & (from_large in ("contains", "covers"))
 
-    clear = np.flatnonzero(contact == CLEAR)
+    # Areas whose edges cross share some interior, and so do more than touch.
+    cannot_touch = (predicate == "touches") & (large.kinds[larges] == AREA) & (small.kinds[smalls] == AREA)
+    clear = np.flatnonzero((contact == CLEAR) | ((contact == CROSSING) & ~cannot_touch))
     found[clear] = _prepared(from_large, large, larges[clear], small, smalls[clear])
 
     grazing = np.flatnonzero(contact == GRAZING)

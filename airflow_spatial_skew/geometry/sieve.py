@@ -10,9 +10,9 @@ from airflow_spatial_skew.geometry.shapes import AREA, MIXED, POINT, Shapes
 
 APART, MEET, UNSURE = 0, 1, 2
 """A point MEETs an area only if it is strictly inside."""
-GRAZING, CLEAR, INSIDE = 0, 1, 2
+GRAZING, CLEAR, INSIDE, CROSSING = range(4)
 """Shapes are GRAZING if a vertex of one may lie within rounding error of the other's outline, and else CLEAR. A clear
-one that lies wholly in an area's interior may be found to be INSIDE."""
+one that lies wholly in an area's interior may be found to be INSIDE, and clear ones whose edges cross are CROSSING."""
 
 _NOT_AN_AREA = 3
 
@@ -280,7 +280,9 @@ def _contact(a: Edges, one: int, b: Edges, other: int) -> int:
                 return GRAZING
             theirs = _side(x0, y0, x1, y1, u0, v0) * _side(x0, y0, x1, y1, u1, v1)
             crosses |= theirs <= 0 and _side(u0, v0, u1, v1, x0, y0) * _side(u0, v0, u1, v1, x1, y1) <= 0
-    if crosses or paths > 1 or b.kinds[other] != AREA or _holds_a_path(b, other, a, one) != MEET:
+    if crosses:
+        return CROSSING
+    if paths > 1 or b.kinds[other] != AREA or _holds_a_path(b, other, a, one) != MEET:
         return CLEAR
     return CLEAR if a.kinds[one] == AREA and _holds_a_path(a, one, b, other) != APART else INSIDE
 

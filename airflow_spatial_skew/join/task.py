@@ -215,8 +215,8 @@ def in_chunks(tables: list[pa.Table], limit: int | None) -> Iterator[pa.Table]:
 
 def load_worker() -> None:
     """Before a worker's first task, whose time then includes no loading."""
-    hasten_later_tasks()
     warm_up()
+    hasten_later_tasks()
     loading_seconds()
 
 

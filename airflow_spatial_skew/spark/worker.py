@@ -16,6 +16,7 @@ ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
 }
 """Of the Python workers that run our tasks. Spark keeps them apart from those that run a user's code."""
+_USUAL_THRESHOLD = gc.get_threshold()[0]
 
 
 def collect_garbage_seldom() -> None:
@@ -48,6 +49,7 @@ def scratch_folder() -> str | None:
 def hasten_later_tasks() -> None:
     """Call it in a task, to spare this worker chores that PySpark repeats for every task."""
     if OWN_WORKER in os.environ:
+        gc.set_threshold(_USUAL_THRESHOLD)  # A task's garbage can hold large arrays.
         _stop_rereading_archives()
         if _freeze_survivors not in gc.callbacks:
             gc.callbacks.append(_freeze_survivors)
